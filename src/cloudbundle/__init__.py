@@ -1,0 +1,1 @@
+"""TensorFlow checkpoints on local disk, S3 and GCS, without TensorFlow."""

@@ -1,0 +1,122 @@
+"""Short-lived worker threads that stop together on the first error or on Ctrl-C.
+
+No thread outlives the call that started it, so nothing leaks and `fork` stays safe.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+POLL_SECONDS = 0.1
+_current = threading.local()
+
+
+class Cancelled(BaseException):
+    """Ends a task whose pool has already failed. It never reaches the pool's owner."""
+
+
+def check_cancelled() -> None:
+    """Raise if this thread works for a pool that was stopped. Long waits must call it often."""
+    if any(stop.is_set() for stop in getattr(_current, "stops", ())):
+        raise Cancelled
+
+
+def sleep(seconds: float) -> None:
+    """`time.sleep` that ends early when cancelled."""
+    until = time.monotonic() + seconds
+    while (left := until - time.monotonic()) > 0:
+        check_cancelled()
+        time.sleep(min(left, POLL_SECONDS))
+
+
+class Pool:
+    """Runs tasks on up to `size` threads. `wait` or `cancel` must follow the last `submit`."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._stop = threading.Event()
+        self._stops = (*getattr(_current, "stops", ()), self._stop)
+        self._errors: list[BaseException] = []
+
+    def submit(self, task: Callable[[], object]) -> None:
+        self.raise_if_failed()
+        if len(self._threads) < self._size:
+            thread = threading.Thread(target=self._work, name="cloudbundle", daemon=True)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError:  # Python is shutting down, or the process has too many threads
+                if not self._threads:
+                    task()
+                    return
+        self._tasks.put(task)
+
+    def raise_if_failed(self) -> None:
+        if self._errors:
+            raise self._errors[0]
+
+    def wait(self) -> None:
+        """Let every task finish, and raise the first error."""
+        try:
+            self._join()
+        except BaseException:
+            self.cancel()
+            raise
+        self.raise_if_failed()
+
+    def cancel(self) -> None:
+        """Drop the tasks that have not begun, and wait until the others have given up."""
+        self._stop.set()
+        self._join()
+
+    def _join(self) -> None:
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in self._threads:
+            while thread.is_alive():
+                thread.join(POLL_SECONDS)  # a plain join would hide Ctrl-C on Windows
+        self._threads.clear()
+
+    def _work(self) -> None:
+        _current.stops = self._stops
+        while task := self._tasks.get():
+            try:
+                check_cancelled()
+                task()
+            except BaseException as error:
+                self._errors.append(error)
+                self._stop.set()
+            del task  # it may hold a large buffer
+
+
+def run_all(function: Callable[[T], R], items: Iterable[T], workers: int) -> list[R]:
+    """`list(map(function, items))` on up to `workers` threads."""
+    todo = list(items)
+    if workers < 2 or len(todo) < 2:
+        return list(map(function, todo))
+    results: list[Any] = [None] * len(todo)
+    positions = iter(range(len(todo)))
+
+    def work() -> None:
+        for position in positions:
+            check_cancelled()
+            results[position] = function(todo[position])
+
+    pool = Pool(workers)
+    try:
+        for _ in range(min(workers, len(todo))):
+            pool.submit(work)
+    except BaseException:
+        pool.cancel()
+        raise
+    pool.wait()
+    return results
