@@ -1,0 +1,185 @@
+"""Start each server in a process of its own, on a free loopback port."""
+
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .environment import ACCESS_KEY, REGION, SECRET_KEY, loopback_settings
+
+_HERE = Path(__file__).resolve().parent
+_START_SECONDS = 90
+
+
+@dataclass
+class Server:
+    """A running store, and the ways to reach it."""
+
+    protocol: str  # "s3" or "gs"
+    port: int
+
+    @property
+    def endpoint(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def storage_options(self) -> dict[str, Any]:
+        """Keyword arguments for s3fs or gcsfs."""
+        if self.protocol == "s3":
+            return {"endpoint_url": self.endpoint, "key": ACCESS_KEY, "secret": SECRET_KEY}
+        return {"endpoint_url": self.endpoint, "token": "anon"}
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """Variables to lay over os.environ so that a subprocess needs no options."""
+        name = "AWS_ENDPOINT_URL" if self.protocol == "s3" else "STORAGE_EMULATOR_HOST"
+        return {**loopback_settings(), name: self.endpoint}
+
+    @cached_property
+    def s3_client(self) -> Any:
+        """A boto3 client for an S3 server."""
+        import boto3
+
+        session = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name=REGION)
+        return session.client("s3", endpoint_url=self.endpoint)
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | dict[str, Any] | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> tuple[int, http.client.HTTPMessage, bytes]:
+        """Send one unsigned request, a dict as JSON. Returns status, headers and body."""
+        headers = dict(headers or {})
+        if isinstance(body, dict):
+            body = json.dumps(body).encode()
+            headers["Content-Type"] = "application/json"
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        with contextlib.closing(connection):
+            connection.request(method, path, body, headers)
+            reply = connection.getresponse()
+            return reply.status, reply.headers, reply.read()
+
+    def new_bucket(self) -> str:
+        """Create an empty bucket and return its URL."""
+        name = f"bucket-{uuid.uuid4().hex[:12]}"
+        if self.protocol == "s3":
+            self.s3_client.create_bucket(Bucket=name)
+        else:
+            status, _, body = self.request("POST", "/storage/v1/b?project=test", {"name": name})
+            if status != 200:
+                raise RuntimeError(f"Cannot create a bucket: {status} {body!r}")
+        return f"{self.protocol}://{name}"
+
+
+def moto_server() -> AbstractContextManager[Server]:
+    """S3 by moto. It needs only Python, but lets rival conditional writes both win."""
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "{port}"]
+    return _serve("s3", command, "/moto-api/")
+
+
+def find_minio() -> str | None:
+    """The MinIO program: $CLOUDBUNDLE_MINIO, else on PATH, else where CI installs it."""
+    tools = Path.home() / ".cache" / "cloudbundle" / "tools" / "bin"
+    return (
+        os.environ.get("CLOUDBUNDLE_MINIO")
+        or shutil.which("minio")
+        or shutil.which("minio", path=tools)
+    )
+
+
+def minio_server() -> AbstractContextManager[Server]:
+    """S3 by MinIO, which checks signatures, checksums and preconditions."""
+    program = find_minio()
+    if program is None:
+        raise FileNotFoundError(
+            "MinIO was not found. Install minio-server from conda-forge, "
+            "then put it on PATH or in CLOUDBUNDLE_MINIO."
+        )
+    command = [program, "server", "{folder}/data", "--address", "127.0.0.1:{port}"]
+    return _serve(
+        "s3",
+        [*command, "--certs-dir", "{folder}/certs", "--quiet"],
+        "/minio/health/cluster",
+        MINIO_ROOT_USER=ACCESS_KEY,
+        MINIO_ROOT_PASSWORD=SECRET_KEY,
+        MINIO_UPDATE="off",
+        MINIO_BROWSER="off",
+        MINIO_CI_CD="on",  # Else it sets gigabytes of memory aside as it starts.
+    )
+
+
+def gcs_server(*, move: bool = True) -> AbstractContextManager[Server]:
+    """GCS by our own fake, which has preconditions, checksums and (unless `move=False`) moves."""
+    command = [sys.executable, "-m", "moto_fixtures.gcs_http", "{port}"]
+    return _serve("gs", command if move else [*command, "--no-move"], "/storage/v1/b")
+
+
+def gcs_emulator() -> AbstractContextManager[Server]:
+    """GCS by gcp-storage-emulator, an independent check.
+
+    It ignores preconditions and generations, cannot move, and drops the final CR of a small upload.
+    """
+    command = [sys.executable, "-m", "gcp_storage_emulator", "-d", "{folder}", "start"]
+    options = ["-H", "127.0.0.1", "--port", "{port}", "--in-memory", "-q"]
+    return _serve("gs", command + options, "/storage/v1/b")
+
+
+@contextlib.contextmanager
+def _serve(protocol: str, command: list[str], health: str, **environ: str) -> Iterator[Server]:
+    for _ in range(3):  # Another process may take the port before the server binds it.
+        server = Server(protocol, _free_port())
+        folder = tempfile.mkdtemp(prefix="cloudbundle-server-")
+        words = [
+            word.replace("{port}", str(server.port)).replace("{folder}", folder) for word in command
+        ]
+        with tempfile.TemporaryFile() as log:
+            guard = subprocess.Popen(
+                [sys.executable, str(_HERE / "guard.py"), folder, *words],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                bufsize=0,
+                cwd=_HERE.parent,
+                env={**os.environ, **loopback_settings(), **environ},
+                start_new_session=True,  # Ctrl-C is for the client, which may need to clean up.
+            )
+            try:
+                if _comes_up(server, health, guard):
+                    yield server
+                    return
+            finally:
+                guard.communicate(b"\n")  # Not just EOF: a forked child may hold the pipe too.
+            log.seek(0)
+            output = log.read().decode(errors="replace")
+    raise RuntimeError(f"{' '.join(words)} did not start:\n{output}")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _comes_up(server: Server, health: str, guard: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while guard.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            if server.request("GET", health)[0] == 200:
+                return True
+        time.sleep(0.03)
+    return False
