@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 import moto_fixtures
-from tests.support import require, skips_fail
+from tests.support import may_skip, oracle, require
 from tests.support.stores import GcsStore, LocalStore, S3Store
 
 moto_fixtures.loopback_environment()
@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _fail_if_skipped(report):
-    if report.skipped and not hasattr(report, "wasxfail") and skips_fail():
+    if report.skipped and not hasattr(report, "wasxfail") and not may_skip(report.longrepr[2]):
         report.outcome = "failed"
         report.longrepr = f"Nothing may be skipped in CI. {report.longrepr[2]}"
     return report
@@ -69,7 +69,7 @@ def minio():
 def s3(request):
     """MinIO where it is installed or must be, else moto."""
     return request.getfixturevalue(
-        "minio" if moto_fixtures.find_minio() or skips_fail() else "moto"
+        "minio" if moto_fixtures.find_minio() or not may_skip("MinIO") else "moto"
     )
 
 
@@ -89,6 +89,15 @@ def gcs_no_move():
 def gcs_emulator():
     with moto_fixtures.gcs_emulator() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tf_oracle():
+    python = oracle.find_python()
+    require(python, "needs TensorFlow: set CLOUDBUNDLE_TF_PYTHON to a Python that has it")
+    tensorflow = oracle.Oracle(python)
+    yield tensorflow
+    tensorflow.close()
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ import os
 import pytest
 
 
-def skips_fail():
-    """CI has every heavy part, except in the runs that set CLOUDBUNDLE_ALLOW_SKIPS=1."""
-    return os.environ.get("CI") == "true" and os.environ.get("CLOUDBUNDLE_ALLOW_SKIPS") != "1"
+def may_skip(reason):
+    """In CI, only if CLOUDBUNDLE_ALLOW_SKIPS is 1 (any skip) or a word of the reason."""
+    allowed = os.environ.get("CLOUDBUNDLE_ALLOW_SKIPS")
+    return os.environ.get("CI") != "true" or allowed == "1" or bool(allowed and allowed in reason)
 
 
 def require(condition, reason):

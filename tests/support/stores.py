@@ -1,11 +1,14 @@
 """A fresh folder on each back end, which tests set up and inspect without cloudbundle."""
 
 import contextlib
+import copy
 import json
 import shutil
 import uuid
 from pathlib import Path
 from urllib.parse import quote, urlencode
+
+from moto_fixtures.proxy import proxy
 
 
 class Store:
@@ -76,6 +79,16 @@ class BucketStore(Store):
         self.bucket = bucket_url.partition("://")[2]
         self.prefix = f"{folder}/"
         self._proxies = contextlib.ExitStack()
+
+    def proxied(self, *, rule=None, latency=0.0):
+        """The same folder, with `options` and `environ` that lead through a new `.proxy`.
+
+        The raw methods still go straight to the server. The proxy stops when the test ends.
+        """
+        view = copy.copy(self)
+        view.proxy = self._proxies.enter_context(proxy(self.server, rule=rule, latency=latency))
+        view.options, view.environ = view.proxy.storage_options, view.proxy.environ
+        return view
 
     def close(self):
         """Stop the proxies and free the server's memory."""
