@@ -182,7 +182,9 @@ class _ProxyHandler(Handler):
             headers = self._without_range(headers)
         upstream = http.client.HTTPConnection("127.0.0.1", self.proxy.upstream.port)
         with contextlib.closing(upstream):
-            upstream.request(self.command, self.path, body or None, headers)
+            upstream.connect()
+            with contextlib.suppress(ConnectionError):  # A server may refuse before it has all.
+                upstream.request(self.command, self.path, body or None, headers)
             self._relay(upstream.getresponse())
 
     def _relay(self, reply: http.client.HTTPResponse) -> None:

@@ -266,6 +266,10 @@ class TestProxy:
         assert filesystem(store).cat_file(store.url("x"), start=1, end=900) == DATA[1:900]
         assert [request.fault for request in store.proxy.requests] == [fault, None]
 
+    def test_relays_a_refusal_that_comes_before_the_body_ends(self, make_store):
+        front = make_store("minio").proxied().proxy
+        assert front.request("PUT", "/unsigned/x", bytes(32 << 20))[0] in (403, 404)
+
     def test_spoils_downloads(self, cloud_store):
         cloud_store.put("x", DATA)
         store = cloud_store.proxied(rule=lambda _: Fault.IGNORE_RANGE)
