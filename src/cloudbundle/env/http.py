@@ -1,0 +1,132 @@
+"""Files on a web server, read-only."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn
+
+import aiohttp
+from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
+
+from cloudbundle.env.base import Env, FileInfo, Upload
+from cloudbundle.env.clients import UNCACHED, Client, check_options, without_retries
+from cloudbundle.env.failures import RangeError, refusal
+from cloudbundle.env.loop import Pulse
+from cloudbundle.env.redact import redact, split_url
+from cloudbundle.env.remote import RemoteEnv
+from cloudbundle.env.retry import Request
+from cloudbundle.env.transfer import Download, extent, modified
+from cloudbundle.errors import InvalidArgumentError, NotFoundError, UnsupportedError
+
+_REQUEST_OPTIONS = ("auth", "cookies", "headers", "params", "proxy", "proxy_auth", "ssl")
+
+
+class HttpClient(Client):
+    def __init__(self, options: dict[str, Any], deadline: float) -> None:
+        super().__init__(options, deadline)
+        check_options(options, HTTPFileSystem, *_REQUEST_OPTIONS)
+        self.extra = {name: options[name] for name in _REQUEST_OPTIONS if name in options}
+        self.session = Request("", deadline).run(self._connect)
+
+    async def _connect(self, pulse: Pulse) -> aiohttp.ClientSession:
+        try:
+            fs = HTTPFileSystem(**{**self.options, **UNCACHED})
+            fs.client_kwargs = {"connector": aiohttp.TCPConnector(limit=0), **fs.client_kwargs}
+            session: aiohttp.ClientSession = await fs.set_session()
+        except TypeError as error:
+            raise InvalidArgumentError(f"client_kwargs cannot be used: {redact(error)}") from None
+        self.close_with(session.close)
+        return without_retries(session)
+
+
+class HttpEnv(RemoteEnv[HttpClient]):
+    """The user info and the query of `url` go with every request to its server, and no other."""
+
+    _client_type = HttpClient
+
+    def __init__(self, url: str, /, **options: Any) -> None:
+        super().__init__(**options)
+        path, self._user_info, self._query = split_url(self._checked(url))
+        self._origin = URL(path).origin()
+
+    def normalize(self, path: str) -> str:
+        path = split_url(self._checked(path))[0]
+        return path if path.count("/") > 2 else path + "/"  # or a suffix would change the host
+
+    def stat(self, path: str) -> FileInfo:
+        client = self.client
+
+        # Not a HEAD, which a URL signed for GET does not allow.
+        async def look(span: str | None) -> FileInfo:
+            async with self._open(client, path, span) as reply:
+                return FileInfo(path, extent(reply)[2], modified(reply.headers), _version(reply))
+
+        try:
+            return self.request(path).run(lambda pulse: look("bytes=0-0"))
+        except RangeError:
+            return self.request(path).run(lambda pulse: look(None))
+
+    async def _get(self, client: HttpClient, download: Download, pulse: Pulse) -> None:
+        async with self._open(client, download.path, download.range()) as reply:
+            await download.receive(reply, _version(reply), pulse)
+
+    @asynccontextmanager
+    async def _open(
+        self, client: HttpClient, path: str, span: str | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if path.endswith("/"):
+            raise NotFoundError("this is not a file.")
+        url = URL(path.replace("#", "%23"))
+        if url.origin() == self._origin:
+            scheme, _, rest = str(url).partition("://")
+            url = URL(f"{scheme}://{self._user_info}{rest}{self._query}", encoded=True)
+        headers = {**client.extra.get("headers", {}), "Accept-Encoding": "identity"}
+        options = {**client.extra, "headers": headers | ({"Range": span} if span else {})}
+        async with client.session.get(url, timeout=aiohttp.ClientTimeout(), **options) as reply:
+            if reply.status >= 300:
+                raise refusal(reply.status)
+            if reply.headers.get("Content-Encoding", "identity") != "identity":
+                raise UnsupportedError("the server compresses the file. Download it first.")
+            yield reply
+
+    def list(self, prefix: str, *, recursive: bool = False) -> Iterator[FileInfo]:
+        raise UnsupportedError(
+            "a web server cannot be listed. Give the checkpoint's own URL.", path=prefix
+        )
+
+    def write(
+        self, path: str, data: bytes, *, expect: str | None = None, durable: bool = True
+    ) -> None:
+        _read_only(path)
+
+    def open_write(self, path: str, *, size_hint: int = 0, durable: bool = True) -> Upload:
+        _read_only(path)
+
+    def reopen(self, handle: str) -> Upload:
+        _read_only(None)
+
+    def delete(self, path: str) -> None:
+        _read_only(path)
+
+    def same_store(self, other: Env) -> bool:
+        return isinstance(other, HttpEnv) and vars(self) == vars(other)
+
+    @staticmethod
+    def _checked(url: str) -> str:
+        try:
+            if URL(url).host and URL(url).scheme in ("http", "https"):
+                return url
+        except ValueError:
+            pass
+        raise InvalidArgumentError("the URL has no valid host. Write https://HOST/PATH.")
+
+
+def _version(reply: aiohttp.ClientResponse) -> str:
+    headers = reply.headers
+    return f"{headers.get('ETag') or headers.get('Last-Modified', '')}-{extent(reply)[2]}"
+
+
+def _read_only(path: str | None) -> NoReturn:
+    raise UnsupportedError("a web server is read-only. Write to a disk or a bucket.", path=path)

@@ -1,0 +1,107 @@
+"""Running a coroutine on fsspec's IO loop from any thread, and giving up on it."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+import fsspec.asyn
+
+from cloudbundle.errors import UnsupportedError
+from cloudbundle.threads import POLL_SECONDS
+
+T = TypeVar("T")
+
+
+class Stalled(Exception):
+    """No byte has moved for too long."""
+
+
+class Pulse:
+    """How an attempt shows that it is alive, and learns that its caller has left."""
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.last = time.monotonic()
+        self.gained = False  # it did work that the next attempt need not repeat
+        self.ended = False
+
+    def beat(self) -> None:
+        """Call this before each use of the caller's memory."""
+        if self.ended:
+            raise asyncio.CancelledError
+        self.last = time.monotonic()
+
+
+Attempt: TypeAlias = Callable[[Pulse], Coroutine[Any, Any, T]]
+
+
+def run(attempt: Attempt[T], pulse: Pulse, poll: Callable[[], None], grace: float = 0) -> T:
+    """Wait for the attempt. If `poll` or Ctrl-C raises, cancel it after `grace` seconds."""
+    loop = io_loop()
+    if threading.current_thread() is fsspec.asyn.iothread[0]:
+        raise UnsupportedError("this call would block fsspec's IO loop. Use asyncio.to_thread.")
+    tasks: list[asyncio.Task[T]] = []
+    done = threading.Event()
+
+    def start() -> None:
+        tasks.append(loop.create_task(attempt(pulse)))
+        tasks[0].add_done_callback(finished)
+
+    def finished(task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio would log an error that nobody waited for
+        done.set()
+
+    def cancel() -> None:
+        if tasks:
+            tasks[0].cancel()
+        else:  # interrupted before it was sent to the loop
+            done.set()
+
+    try:
+        loop.call_soon_threadsafe(start)
+        while not done.wait(POLL_SECONDS):
+            poll()
+            if time.monotonic() - pulse.last > pulse.patience:
+                raise Stalled
+        return tasks.pop().result()
+    except BaseException:
+        done.wait(grace)
+        pulse.ended = True
+        while not done.is_set():  # libraries can swallow a cancellation, so repeat it
+            loop.call_soon_threadsafe(cancel)
+            done.wait(POLL_SECONDS)
+        raise
+    finally:
+        pulse.ended = True
+
+
+def io_loop() -> asyncio.AbstractEventLoop:
+    return _prepared(fsspec.asyn.get_loop())
+
+
+@cache
+def _prepared(loop: asyncio.AbstractEventLoop) -> asyncio.AbstractEventLoop:
+    loop.set_default_executor(_LastingExecutor())
+    return loop
+
+
+class _LastingExecutor(ThreadPoolExecutor):
+    """Goes on resolving host names while Python exits, for a save that is still running."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        try:
+            return super().submit(function, *args, **kwargs)
+        except RuntimeError:
+            future: Future[T] = Future()
+        try:
+            future.set_result(function(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future

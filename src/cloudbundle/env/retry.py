@@ -1,0 +1,87 @@
+"""The one retry loop. The libraries' own are off, since nested retries multiply."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+from typing import TypeVar
+
+from cloudbundle import threads
+from cloudbundle.env import loop
+from cloudbundle.env.failures import NETWORK_ERRORS, DeadlineError, Transient, network_failure
+from cloudbundle.errors import CloudBundleError, naming, printable
+
+T = TypeVar("T")
+
+STALL_SECONDS = 15.0
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
+_SUSPECT_ATTEMPTS = 3
+
+_log = logging.getLogger("cloudbundle")
+
+
+class Request:
+    """Attempts at one thing, until one succeeds or they have failed for `deadline` seconds.
+
+    An attempt that keeps moving bytes is never cut off. `slow` is for work that the store does in
+    silence, `cleanup` goes on in a cancelled pool, and `grace` is how long an interrupted caller
+    still waits for the reply.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        deadline: float,
+        *,
+        slow: bool = False,
+        cleanup: bool = False,
+        grace: float = 0,
+    ) -> None:
+        self.path = path
+        self.deadline = deadline
+        self.doubt = False  # an attempt that failed may have taken effect all the same
+        self._patience = min(deadline / 3, STALL_SECONDS * (4 if slow else 1))
+        self._poll, self._sleep = threads.check_cancelled, threads.sleep
+        self._grace = grace
+        if cleanup:
+            self._patience, self._poll, self._sleep = deadline, lambda: None, time.sleep
+
+    def run(self, attempt: loop.Attempt[T]) -> T:
+        patience, pause, suspects = self._patience, FIRST_PAUSE, 0
+        give_up, left = 0.0, self.deadline
+        with naming(self.path):
+            while True:
+                self._poll()
+                pulse = loop.Pulse(min(patience, left))
+                failure: Exception
+                try:
+                    return loop.run(attempt, pulse, self._poll, self._grace)
+                except loop.Stalled:
+                    failure = Transient("the store stopped answering")
+                    patience *= 2  # it may only be slow
+                except CloudBundleError:
+                    raise
+                except Transient as error:
+                    failure = error
+                except NETWORK_ERRORS as error:
+                    failure = network_failure(error)
+                # Raising out here keeps the library's error, which holds the URL, unchained.
+                if not isinstance(failure, Transient):
+                    raise failure
+                self.doubt |= failure.doubt
+                if pulse.gained or not give_up:
+                    give_up, pause = pulse.last + self.deadline, FIRST_PAUSE
+                wait = random.SystemRandom().uniform(pause / 2, pause)  # spares the user's seed
+                left = give_up - time.monotonic() - wait
+                suspects += failure.verdict is not None
+                if failure.verdict and (suspects == _SUSPECT_ATTEMPTS or left <= 0):
+                    raise failure.verdict
+                if left <= 0:
+                    raise DeadlineError(
+                        f"the store is unavailable: gave up after trying for {self.deadline:g} s "
+                        f"({failure}). Check the endpoint and the network, or raise `deadline`."
+                    )
+                _log.info("%s: %s; trying again", printable(self.path), failure)
+                self._sleep(wait)
+                pause = min(pause * 2, LONGEST_PAUSE, self.deadline / 8)
