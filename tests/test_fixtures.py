@@ -108,7 +108,7 @@ def test_skips_fail_in_ci(tmp_path, ci, allowed, summary):
     (tmp_path / "test_module.py").write_text(head + "require(False, 'needs the corpus')")
     (tmp_path / "test_call.py").write_text(head + "def test(): require(False, 'needs MinIO')")
     options = ["-p", "tests.conftest", "--continue-on-collection-errors", str(tmp_path)]
-    environ = {**os.environ, "CI": ci, "CLOUDBUNDLE_ALLOW_SKIPS": allowed}
+    environ = {**os.environ, "CI": ci, "CLOUDBUNDLE_ALLOW_SKIPS": allowed, "PYTEST_ADDOPTS": ""}
     command = [sys.executable, "-m", "pytest", *options]
     done = subprocess.run(command, cwd=ROOT, env=environ, capture_output=True, text=True)
     assert f"= {summary} in" in done.stdout
