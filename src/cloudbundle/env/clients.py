@@ -9,15 +9,18 @@ import inspect
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any, ClassVar, TypeVar, cast
 
 from aiohttp import ClientSession
 
 from cloudbundle import threads
-from cloudbundle.env.loop import io_loop
+from cloudbundle.env.base import Settings
+from cloudbundle.env.loop import Attempt, io_loop
+from cloudbundle.env.retry import Request
 from cloudbundle.errors import InvalidArgumentError
 
+T = TypeVar("T")
 C = TypeVar("C", bound="Client")
 
 MAX_CLIENTS = 16
@@ -39,12 +42,12 @@ class Client:
     variables: ClassVar[tuple[str, ...]] = ()
     """Prefixes of the environment variables that choose the endpoint and the credentials."""
 
-    def __init__(self, options: dict[str, Any], deadline: float) -> None:
+    def __init__(self, options: dict[str, Any]) -> None:
         self.options = options  # also keeps alive the objects whose ids are in the cache's key
         self.pid = os.getpid()
 
     @classmethod
-    def shared(cls: type[C], options: dict[str, Any], deadline: float) -> C:
+    def shared(cls: type[C], options: dict[str, Any]) -> C:
         prefixes = (*cls.variables, "HOME", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
         chosen = {
             name: os.environ[name] for name in os.environ if name.upper().startswith(prefixes)
@@ -53,7 +56,7 @@ class Client:
         while not _building.acquire(timeout=threads.POLL_SECONDS):
             threads.check_cancelled()
         try:
-            client = _cache[key] = _cache.pop(key, None) or cls(options, deadline)
+            client = _cache[key] = _cache.pop(key, None) or cls(options)
             for oldest in [*_cache][:-MAX_CLIENTS]:
                 _cache.pop(oldest, None)
             return cast(C, client)
@@ -92,6 +95,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
 
 
+def connect(build: Attempt[T]) -> T:
+    """Build a session on the IO loop. That takes CPU time, which no request's deadline covers."""
+    return Request("", Settings().deadline, slow=True).run(build)
+
+
 def without_retries(session: ClientSession) -> ClientSession:
     """aiohttp would send a request again by itself, and hide that the first may have landed."""
     session._retry_connection = False
@@ -107,11 +115,14 @@ def frozen(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else id(value)
 
 
-def check_options(options: Iterable[str], filesystem: type[Any], *extra: str) -> None:
+def check_options(options: Mapping[str, Any], filesystem: type[Any], *extra: str) -> None:
     """Refuse what the file system would silently ignore, or stumble over later."""
     named = set(inspect.signature(filesystem.__init__).parameters) - {"self", "kwargs", "loop"}
     known = {*named, *extra, *UNCACHED, "listings_expiry_time", "max_paths"}
     known |= {"deadline", "concurrency", "request_size"}
+    endpoint = options.get("endpoint_url")
+    if endpoint and not str(endpoint).lower().startswith(("http://", "https://")):
+        raise InvalidArgumentError("endpoint_url must start with https:// or http://.")
     for name in options:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, 1)

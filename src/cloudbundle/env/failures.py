@@ -67,7 +67,7 @@ def refusal(status: int, code: str = "", message: str = "", *, writing: bool = F
     said = " ".join(filter(None, [f"HTTP {status}", code, redact(message).rstrip(".")]))
     if status in _BUSY or _TRY_AGAIN.fullmatch(code):
         return Transient(said, doubt=False)
-    if status in _BROKEN or code == "InternalError":
+    if status in _BROKEN or status == 200:  # S3 can report an error in the body of a 200
         return Transient(said)
     if code == "NoSuchBucket":
         return BucketNotFoundError("the bucket does not exist. Check its name, or create it.")

@@ -15,11 +15,17 @@ from gcsfs.core import GCSFileSystem
 from google.auth.exceptions import TransportError
 from yarl import URL
 
-from cloudbundle.env.clients import UNCACHED, Client, check_options, frozen, without_retries
+from cloudbundle.env.clients import (
+    UNCACHED,
+    Client,
+    check_options,
+    connect,
+    frozen,
+    without_retries,
+)
 from cloudbundle.env.failures import CredentialsError, Transient, refusal
 from cloudbundle.env.loop import Pulse
 from cloudbundle.env.redact import redact
-from cloudbundle.env.retry import Request
 from cloudbundle.errors import AccessDeniedError, InvalidArgumentError
 
 _NO_TIMEOUT = aiohttp.ClientTimeout()  # the retry loop watches for stalls
@@ -31,8 +37,8 @@ class GcsClient(Client):
         *("NO_GCE_CHECK", "STORAGE_EMULATOR_HOST"),
     )
 
-    def __init__(self, options: dict[str, Any], deadline: float) -> None:
-        super().__init__(options, deadline)
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(options)
         check_options(options, GCSFileSystem, "kms_key_name")
         options = dict(options)
         self.kms_key: str | None = options.pop("kms_key_name", None)
@@ -52,7 +58,7 @@ class GcsClient(Client):
                 "option token=, or GOOGLE_APPLICATION_CREDENTIALS."
             ) from None
         self._endpoint = self._fs._location.rstrip("/")
-        self._session = Request("", deadline).run(self._connect)
+        self._session = connect(self._connect)
         found = [os.getenv(name) for name in ("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG")]
         self.identity = self._endpoint, frozen(self._fs.credentials.token or found)
 
@@ -137,8 +143,9 @@ class GcsClient(Client):
         if isinstance(failure, AccessDeniedError):
             if self._fs.credentials.credentials is None and not self._fs.credentials.token:
                 failure = CredentialsError(
-                    "no Google credentials were found, and anonymous access was denied. Run "
-                    "`gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+                    "no Google credentials were found, and anonymous access was denied. Set "
+                    "GOOGLE_APPLICATION_CREDENTIALS, or run "
+                    "`gcloud auth application-default login`."
                 )
             if isinstance(failure, CredentialsError):
                 self.retire()

@@ -11,12 +11,11 @@ from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from cloudbundle.env.base import Env, FileInfo, Upload
-from cloudbundle.env.clients import UNCACHED, Client, check_options, without_retries
+from cloudbundle.env.clients import UNCACHED, Client, check_options, connect, without_retries
 from cloudbundle.env.failures import RangeError, refusal
 from cloudbundle.env.loop import Pulse
 from cloudbundle.env.redact import redact, split_url
 from cloudbundle.env.remote import RemoteEnv
-from cloudbundle.env.retry import Request
 from cloudbundle.env.transfer import Download, extent, modified
 from cloudbundle.errors import InvalidArgumentError, NotFoundError, UnsupportedError
 
@@ -24,11 +23,11 @@ _REQUEST_OPTIONS = ("auth", "cookies", "headers", "params", "proxy", "proxy_auth
 
 
 class HttpClient(Client):
-    def __init__(self, options: dict[str, Any], deadline: float) -> None:
-        super().__init__(options, deadline)
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(options)
         check_options(options, HTTPFileSystem, *_REQUEST_OPTIONS)
         self.extra = {name: options[name] for name in _REQUEST_OPTIONS if name in options}
-        self.session = Request("", deadline).run(self._connect)
+        self.session = connect(self._connect)
 
     async def _connect(self, pulse: Pulse) -> aiohttp.ClientSession:
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 import stat
 import threading
 import time
@@ -46,6 +47,10 @@ class LocalEnv(Env):
     def normalize(self, path: str) -> str:
         if not path or "\0" in path:
             raise InvalidArgumentError(f"{path!r} is not a path.")
+        if url := re.match(r"\w\w+://", path):
+            raise InvalidArgumentError(
+                f"this Env serves local paths, not {url[0]}. Leave env= out."
+            )
         path = os.path.expanduser(path)
         # abspath alone would resolve `link/..` by text, which is not where the system goes.
         absolute = os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)

@@ -24,7 +24,7 @@ class RemoteEnv(Env, Generic[C]):
     def __init__(self, **options: Any) -> None:
         self.settings = Settings().take(options)
         self._options = options
-        self._client: C | None = self._client_type.shared(options, self.settings.deadline)
+        self._client: C | None = self._client_type.shared(options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_client": None}
@@ -36,7 +36,7 @@ class RemoteEnv(Env, Generic[C]):
     def client(self) -> C:
         """Not for use on the IO loop, since it may have to wait for that loop."""
         if self._client is None or self._client.pid != os.getpid():
-            self._client = self._client_type.shared(self._options, self.settings.deadline)
+            self._client = self._client_type.shared(self._options)
         return self._client
 
     def request(self, path: str, *, slow: bool = False) -> Request:

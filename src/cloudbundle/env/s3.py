@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from cloudbundle.crc import crc32c
@@ -21,6 +21,7 @@ from cloudbundle.env.s3_client import S3Client
 from cloudbundle.env.s3_upload import MIN_PART, S3Upload, State, fitting
 from cloudbundle.env.transfer import Body, Download, crc_text
 from cloudbundle.errors import AccessDeniedError, NotFoundError, StorageError
+from cloudbundle.threads import run_all
 
 
 class S3Env(BucketEnv[S3Client]):
@@ -122,14 +123,21 @@ class S3Env(BucketEnv[S3Client]):
 
     def unfinished_uploads(self, prefix: str) -> Iterator[UnfinishedUpload]:
         bucket, start = split(prefix)
-        found = self.uploads(prefix, start)
-        # MinIO takes the prefix for a whole key, but it can list the whole bucket.
-        if start and all(item["Key"] == start for item in found.values()):
-            with suppress(AccessDeniedError):
-                found = self.uploads(prefix, "") or found
+        found = self.uploads(prefix, start) if start else {}
+        # MinIO takes a prefix for a whole key. Given none, it lists other buckets' uploads too.
+        if all(item["Key"] == start for item in found.values()):
+            try:
+                keys = {item["Key"] for item in self.uploads(prefix, "").values()}
+            except AccessDeniedError:
+                if not start:
+                    raise
+                keys = set()
+            wanted = [key for key in keys if key.startswith(start)]
+            for more in run_all(partial(self.uploads, prefix), wanted, self.settings.concurrency):
+                found |= more
         for upload_id, item in found.items():
-            if item["Key"].startswith(start):
-                state = State(f"s3://{bucket}/{item['Key']}", MIN_PART, new_token(), upload_id)
+            state = State(f"s3://{bucket}/{item['Key']}", MIN_PART, new_token(), upload_id)
+            if state.path.startswith(prefix):
                 yield UnfinishedUpload(state.path, item["Initiated"].timestamp(), state.handle())
 
     def uploads(self, path: str, start: str) -> dict[str, Any]:

@@ -12,11 +12,17 @@ from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 from s3fs import S3FileSystem
 
-from cloudbundle.env.clients import UNCACHED, Client, check_options, frozen, without_retries
+from cloudbundle.env.clients import (
+    UNCACHED,
+    Client,
+    check_options,
+    connect,
+    frozen,
+    without_retries,
+)
 from cloudbundle.env.failures import CredentialsError, Transient, network_failure, refusal
 from cloudbundle.env.loop import Pulse
 from cloudbundle.env.redact import redact
-from cloudbundle.env.retry import Request
 from cloudbundle.errors import CloudBundleError, InvalidArgumentError
 
 
@@ -40,11 +46,11 @@ _ENDINGS = ("complete_multipart_upload", "abort_multipart_upload", "delete_objec
 class S3Client(Client):
     variables = ("AWS_", "BOTO", "FSSPEC_S3", "REQUESTS_CA_BUNDLE")
 
-    def __init__(self, options: dict[str, Any], deadline: float) -> None:
-        super().__init__(options, deadline)
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(options)
         check_options(options, S3FileSystem, "profile")
         options = {**fsspec.config.conf.get("s3", {}), **options}
-        fs, self._s3 = Request("", deadline, slow=True).run(lambda pulse: self._connect(options))
+        fs, self._s3 = connect(lambda pulse: self._connect(options))
         meta = self._s3.meta
         meta.events.register("before-sign.s3", _send_at_once)
         self.identity = meta.endpoint_url.rstrip("/"), _credentials(fs)

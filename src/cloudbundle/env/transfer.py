@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from email.utils import mktime_tz, parsedate_tz
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 
 from cloudbundle.crc import crc32c
 from cloudbundle.env.base import Buffer, FileInfo
@@ -30,22 +31,27 @@ def modified(headers: Mapping[str, str]) -> float:
     return float(mktime_tz(date)) if date else 0.0
 
 
-class Body:
+class Body(aiohttp.Payload):
     """A request body that starts from its first byte each time it is sent."""
 
     def __init__(self, pieces: Sequence[bytes | memoryview], pulse: Pulse) -> None:
-        self._pieces = pieces
+        super().__init__(pieces)
+        self._size = sum(map(len, pieces))
         self._pulse = pulse
+        self._autoclose = True
 
     def __len__(self) -> int:
-        return sum(map(len, self._pieces))
+        return self._size or 0
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for piece in self._pieces:
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        for piece in self._value:
             for start in range(0, len(piece), _SEND_SIZE):
                 self._pulse.beat()
                 # A copy, since the transport keeps unsent data beyond a cancelled request.
-                yield bytes(piece[start : start + _SEND_SIZE])
+                await writer.write(bytes(piece[start : start + _SEND_SIZE]))
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("the body is not text")
 
     def read(self, size: int = -1) -> bytes:
         """botocore accepts a body only if it has this method, and calls it only to sign it."""
