@@ -29,8 +29,12 @@ def set_up():
     print(f"Installing cloudbundle and its test tools into {VENV} ...", file=sys.stderr)
     if not any(PROGRAMS.glob("pip*")) or not os.path.exists(PYTHON):
         run_step(sys.executable, "-m", "venv", str(VENV))
-    pip = [PYTHON, "-m", "pip", "--disable-pip-version-check"]
-    run_step(*pip, "install", "--quiet", "--no-compile", "--editable", ".[test]")
+    install = [PYTHON, "-m", "pip", "--disable-pip-version-check", "install", "-q", "--no-compile"]
+    run_step(*install, "--editable", ".")
+    # s3fs holds botocore back, and pip would spend minutes trying each newer boto3 for moto.
+    ask = [PYTHON, "-c", "import botocore; print(botocore.__version__)"]
+    botocore = subprocess.check_output(ask, text=True).strip()
+    run_step(*install, "--editable", ".[test]", f"boto3<={botocore}")
     stamp.write_text(wanted)
 
 
