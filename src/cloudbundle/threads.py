@@ -8,7 +8,10 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,6 +29,16 @@ def check_cancelled() -> None:
     """Raise if this thread works for a pool that was stopped. Long waits must call it often."""
     if any(stop.is_set() for stop in getattr(_current, "stops", ())):
         raise Cancelled
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    """Let cleaning up run to its end in a thread that has been cancelled."""
+    stops, _current.stops = getattr(_current, "stops", ()), ()
+    try:
+        yield
+    finally:
+        _current.stops = stops
 
 
 def sleep(seconds: float) -> None:
@@ -63,6 +76,16 @@ class Pool:
     def raise_if_failed(self) -> None:
         if self._errors:
             raise self._errors[0]
+
+    def receive(self, source: queue.SimpleQueue[T]) -> T:
+        """Wait for something that a task will put there, unless a task fails first."""
+        while True:
+            self.raise_if_failed()
+            check_cancelled()
+            try:
+                return source.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                continue
 
     def wait(self) -> None:
         """Let every task finish, and raise the first error."""
@@ -120,3 +143,23 @@ def run_all(function: Callable[[T], R], items: Iterable[T], workers: int) -> lis
         raise
     pool.wait()
     return results
+
+
+def in_order(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R]:
+    """`map(function, items)`, working on up to `ahead` items at once. Close it when done."""
+
+    def work(item: T, result: queue.SimpleQueue[R]) -> None:
+        result.put(function(item))
+
+    pool = Pool(ahead)
+    pending: deque[queue.SimpleQueue[R]] = deque()
+    try:
+        for item in items:
+            if len(pending) == ahead:
+                yield pool.receive(pending.popleft())
+            pending.append(queue.SimpleQueue())
+            pool.submit(partial(work, item, pending[-1]))
+        while pending:
+            yield pool.receive(pending.popleft())
+    finally:
+        pool.cancel()

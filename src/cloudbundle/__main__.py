@@ -1,0 +1,3 @@
+from cloudbundle.cli import main
+
+main(prog_name="cloudbundle")

@@ -1,0 +1,1 @@
+"""Checkpoints as objects: finding, reading, writing and merging them."""

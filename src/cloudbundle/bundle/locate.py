@@ -1,0 +1,269 @@
+"""From whatever a user points at to the checkpoint that is meant."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from cloudbundle.bundle.folder import (
+    checkpoints_among,
+    read_state,
+    safetensors_index_of,
+    state_candidates,
+)
+from cloudbundle.bundle.safetensors import open_safetensors
+from cloudbundle.bundle.source import Source
+from cloudbundle.bundle.v1 import V1Source
+from cloudbundle.bundle.v2 import V2Source
+from cloudbundle.engine.survey import is_table
+from cloudbundle.env.base import Env, FileInfo
+from cloudbundle.errors import (
+    AccessDeniedError,
+    CheckpointNotFoundError,
+    CloudBundleError,
+    CorruptError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnsupportedError,
+    printable,
+    some_of,
+)
+from cloudbundle.format import foreign, names
+
+_log = logging.getLogger(__name__)
+
+
+def locate(
+    env: Env, path: str, *, preferred_shard: int | None = None, confined: bool = False
+) -> Source:
+    """Open the checkpoint at a prefix, or the one that a member file or a folder stands for.
+
+    Callers that will delete it pass `confined`, so that no state file leads out of its folder.
+    """
+    search = Search(env, preferred_shard, confined)
+    source = search.at(path) or search.in_folder(path.removesuffix("/") + "/")
+    if source is None:
+        raise search.failure(path)
+    return source
+
+
+class Search:
+    """Each step gives None where it finds nothing. What is there but unusable raises."""
+
+    def __init__(
+        self, env: Env, preferred_shard: int | None = None, confined: bool = False
+    ) -> None:
+        self._env = env
+        self._confined = confined
+        self._preferred_shard = preferred_shard
+        # Without the right to list, a bucket refuses to say that a file is missing.
+        self._denied: AccessDeniedError | None = None
+
+    def at(self, path: str) -> Source | None:
+        """The checkpoint that the path names without being a folder."""
+        if path.endswith("/"):
+            is_folder = not _has_name(path) or self._is_folder(path)
+            return None if is_folder else self.at(path.rstrip("/"))
+        member = names.MEMBER.fullmatch(path)
+        source = self._bundle(path)
+        if member:
+            source = source or self._bundle(member["prefix"])
+            if path.endswith(names.META):
+                source = source or self._other(member["prefix"])
+            return source
+        return source or self._other(path)
+
+    def prefix(self, path: str) -> Source | None:
+        """Only the checkpoint with exactly this name."""
+        return self._bundle(path) or self._other(path, follow=False)
+
+    def in_folder(self, folder: str) -> Source | None:
+        if state := self._stat(folder + names.STATE):
+            return self._file(state, follow=True)
+        if source := self._bundle(folder + names.SAVED_MODEL_PREFIX):
+            return source
+        found = checkpoints_among(self._env, self._list(folder))
+        # A model that ships both has TensorFlow's files as its checkpoint.
+        found = [path for path in found if names.SAFETENSORS not in names.base_of(path)] or found
+        if len(found) > 1:
+            raise CheckpointNotFoundError(
+                f"the folder has no state file, and holds {len(found)} checkpoints: "
+                f"{some_of(map(names.base_of, found), 50)}. Give the path of one.",
+                path=folder,
+            )
+        return self.prefix(found[0]) if found else None
+
+    def through_state(self, folder: str, recorded: str) -> Source | None:
+        inside, outside = state_candidates(folder, recorded)
+        for candidate in inside:
+            if source := self.prefix(candidate):
+                return source
+        if outside and (source := self.prefix(self._env.normalize(outside))):
+            if self._confined:
+                raise InvalidArgumentError(
+                    f"its state file leads out of the folder, to {source.stored.path!r}. "
+                    "If that one is meant, give its own path.",
+                    path=folder,
+                )
+            _log.warning(
+                "The state file in %s leads out of that folder, to %s.",
+                printable(folder),
+                printable(source.stored.path),
+            )
+            return source
+        return None
+
+    def failure(self, path: str) -> CloudBundleError:
+        if self._denied:
+            return self._denied
+        return CheckpointNotFoundError(self._why_not_found(path), path=path)
+
+    def _bundle(self, prefix: str) -> Source | None:
+        try:
+            return V2Source(self._env, prefix)
+        except NotFoundError:
+            return None
+        except AccessDeniedError as error:
+            self._denied = self._denied or error
+            if self._list(prefix + names.INDEX):
+                raise
+            return None
+
+    def _other(self, path: str, follow: bool = True) -> Source | None:
+        shards = names.V1_SHARD.fullmatch(path) or names.V1_PATTERN.fullmatch(path)
+        file = self._stat(path)
+        if shards and (source := self._sharded(shards["prefix"], shards["count"], file)):
+            return source
+        return self._file(file, follow) if file else self._sharded(path, None, None)
+
+    def _sharded(self, prefix: str, count: str | None, given: FileInfo | None) -> Source | None:
+        sets: dict[int, dict[int, FileInfo]] = {}
+        for file in self._list(prefix + "-") + ([given] if given else []):
+            shard = names.V1_SHARD.fullmatch(file.path)
+            if shard and shard["prefix"] == prefix and shard["shard"] < shard["count"]:
+                sets.setdefault(int(shard["count"]), {})[int(shard["shard"])] = file
+        if count and count.isdigit():
+            sets = {int(count): sets.get(int(count), {})}
+        if len(sets) > 1:
+            patterns = [f"{names.base_of(prefix)}-?????-of-{n:05d}" for n in sorted(sets)]
+            raise CheckpointNotFoundError(
+                f"it fits several sets of V1 shards: {some_of(patterns)}. Give one.", path=prefix
+            )
+        for total, present in sets.items():
+            path_of = partial(names.v1_path, prefix, count=total)
+            if not present and (first := self._stat(path_of(0))):  # where nothing can be listed
+                present = {0: first}
+            if present:
+                return self._v1(f"{prefix}-?????-of-{total:05d}", path_of, total, present)
+        return None
+
+    def _file(self, file: FileInfo, follow: bool) -> Source | None:
+        path, base = file.path, names.base_of(file.path)
+        if path.endswith((names.SAFETENSORS, names.SAFETENSORS_INDEX)):
+            index = safetensors_index_of(path)
+            return open_safetensors(self._env, (self._stat(index) if index else None) or file)
+        if is_table(self._env, file):
+            return self._v1(path, [path].__getitem__, 1, {0: file})
+        head, _ = self._env.read(path, limit=foreign.HEAD_SIZE)
+        if follow and base in ("saved_model.pb", "saved_model.pbtxt"):
+            return self.prefix(names.folder_of(path) + names.SAVED_MODEL_PREFIX)
+        if follow and (base == names.STATE or b"model_checkpoint_path" in head):
+            return self._state(path)
+        if problem := foreign.identify(head, "a checkpoint"):
+            raise CorruptError(problem, path=path)
+        if source := self._sharded(path, None, None) or self._v1_if_sound(file):
+            return source
+        raise CorruptError(
+            f"its {file.size} bytes are not a checkpoint, or are a V1 file that was cut short. "
+            f"Give a checkpoint's prefix or folder. {self._nearby(path)}".rstrip(),
+            path=path,
+        )
+
+    def _v1_if_sound(self, file: FileInfo) -> Source | None:
+        """The network may have garbled the bytes by which `is_table` judged."""
+        with suppress(CorruptError):
+            return V1Source(self._env, file.path, [file.path].__getitem__, 1, {0: file}, None)
+        return None
+
+    def _v1(
+        self, path: str, path_of: Callable[[int], str], count: int, present: dict[int, FileInfo]
+    ) -> Source:
+        try:
+            return V1Source(self._env, path, path_of, count, present, self._preferred_shard)
+        except CorruptError as error:
+            head, _ = self._env.read(error.path or path, limit=foreign.HEAD_SIZE)
+            if problem := foreign.identify(head, "a V1 shard"):
+                raise CorruptError(problem, path=error.path) from error
+            raise
+
+    def _state(self, path: str) -> Source:
+        folder, recorded = names.folder_of(path), read_state(self._env, path).latest
+        if source := self.through_state(folder, recorded):
+            return source
+        present = checkpoints_among(self._env, self._list(folder))
+        hint = f"Give one of those here: {some_of(map(names.base_of, present), 50)}."
+        raise self._denied or CheckpointNotFoundError(
+            f"the state file names {recorded!r}, which is not there. "
+            + (hint if present else "Copy that checkpoint's files into the folder."),
+            path=path,
+        )
+
+    def _why_not_found(self, path: str) -> str:
+        member = names.MEMBER.fullmatch(path)
+        prefix = member["prefix"] if member else path.removesuffix("/")
+        try:
+            data = [f.path for f in self._env.list(prefix + ".data-")] if _has_name(prefix) else []
+        except NotFoundError as error:  # the bucket is missing
+            return error.message
+        except (UnsupportedError, AccessDeniedError):
+            data = []
+        if any(names.data_count(prefix, file) for file in data):
+            return (
+                f"there are data files, but the index {names.base_of(prefix) + names.INDEX!r} is "
+                "missing. Copy it too; if a save was cut off, run it again."
+            )
+        if inside := self._list(prefix + "/"):
+            listed = some_of(sorted(names.base_of(file.path) for file in inside), 5)
+            return f"the folder holds no checkpoint, only {listed}. Check the path."
+        return f"no checkpoint is there. {self._nearby(prefix) or 'Check the path.'}"
+
+    def _nearby(self, path: str) -> str:
+        files = self._list(names.folder_of(path)) if _has_name(path) else []
+        with suppress(CloudBundleError):
+            beside = [names.base_of(found) for found in checkpoints_among(self._env, files)]
+            if close := difflib.get_close_matches(names.base_of(path), beside, 5, 0):
+                return f"Did you mean {some_of(close)}, in the same folder?"
+        return ""
+
+    def _is_folder(self, folder: str) -> bool:
+        return bool(
+            self._list(folder)
+            or self._stat(folder + names.SAVED_MODEL_PREFIX + names.INDEX)
+            or self._stat(folder + names.STATE)
+        )
+
+    def _stat(self, path: str) -> FileInfo | None:
+        try:
+            return self._env.stat(path)
+        except AccessDeniedError as error:
+            self._denied = self._denied or error
+        except NotFoundError:
+            pass
+        return None
+
+    def _list(self, prefix: str) -> list[FileInfo]:
+        try:
+            return list(self._env.list(prefix))
+        except AccessDeniedError as error:
+            self._denied = self._denied or error
+        except (NotFoundError, UnsupportedError):
+            pass
+        return []
+
+
+def _has_name(path: str) -> bool:
+    """Whether anything is left of it besides a scheme or a root."""
+    return bool(path.rpartition("://")[2].strip("/"))

@@ -1,0 +1,113 @@
+"""Merging bundles: check everything, copy the data files, commit, and only then delete."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from cloudbundle.bundle.diagnose import Diagnosis
+from cloudbundle.bundle.file_check import FileCheck
+from cloudbundle.bundle.locate import locate
+from cloudbundle.bundle.removal import delete_prefix
+from cloudbundle.bundle.v2 import V2Source
+from cloudbundle.dtypes import Array
+from cloudbundle.engine.commit import Target
+from cloudbundle.engine.transfer import stage_file
+from cloudbundle.engine.upload import discard
+from cloudbundle.env.base import Env, Upload
+from cloudbundle.env.resolve import Options, PathLike, resolve
+from cloudbundle.errors import (
+    InvalidArgumentError,
+    UnsupportedError,
+    naming,
+)
+from cloudbundle.format.index import build_index
+from cloudbundle.plan.merge import Part, common_header, plan_merge
+from cloudbundle.progress import Meter, Progress
+from cloudbundle.sizes import DEFAULT_BUDGET, MIB, parse_size
+from cloudbundle.threads import run_all
+
+
+def merge_bundles(
+    sources: Sequence[PathLike],
+    target: PathLike,
+    *,
+    overwrite: bool = False,
+    delete_sources: bool = False,
+    allow_incomplete: bool = False,
+    durable: bool = True,
+    memory_budget: int | str = DEFAULT_BUDGET,
+    progress: Progress | None = None,
+    storage_options: Options = None,
+    env: Env | None = None,
+) -> None:
+    """Join bundles into one, slices included. The inputs stay readable until the result is."""
+    budget = parse_size(memory_budget, "memory_budget")
+    if isinstance(sources, str | bytes) or hasattr(sources, "__fspath__") or not sources:
+        raise InvalidArgumentError("a merge needs a list of one or more sources.")
+    places = [resolve(path, storage_options, env) for path in sources]
+    env, prefix = resolve(target, storage_options, env)
+    goal = Target.begin(env, prefix, overwrite=overwrite, durable=durable)
+    workers = env.settings.concurrency
+    inputs = run_all(partial(_open_input, delete_sources), places, workers)
+    with naming(prefix):
+        header = common_header({one.stored.path: one.stored.header for one in inputs})
+        parts = [Part(one.stored.path, one.entries()) for one in inputs]
+        entries, files = plan_merge(parts, allow_incomplete=allow_incomplete)
+    diagnoses = [Diagnosis(one) for one in inputs]
+    run_all(Diagnosis.pin_files, diagnoses, workers)
+
+    total = sum(inputs[number].stored.files.info(shard).size for number, shard in files)
+    meter, workers = Meter(progress, total), max(min(workers, len(files), budget // (32 * MIB)), 1)
+    uploads: dict[int, Upload] = {}
+
+    def stage(shard: int) -> None:
+        number, old_shard = files[shard]
+        stored, diagnosis = inputs[number].stored, diagnoses[number]
+        check = FileCheck(stored, diagnosis.residents.get(old_shard, []))
+
+        def inspect(chunk: Array) -> None:
+            check.feed(chunk)
+            if check.bad:
+                raise diagnosis.bad_bytes(check.bad)[0]
+
+        uploads[shard] = stage_file(
+            stored.files,
+            old_shard,
+            env,
+            goal.data_path(shard, len(files)),
+            durable=durable,
+            budget=budget // workers,
+            meter=meter,
+            inspect=inspect,
+        )
+
+    try:
+        run_all(stage, range(len(files)), workers)
+        if not files:
+            uploads[0] = env.open_write(goal.data_path(0, 1), durable=durable)
+            uploads[0].finish()
+        goal.commit(
+            [uploads[shard] for shard in sorted(uploads)],
+            lambda count: build_index(replace(header, num_shards=count), entries),
+        )
+    finally:
+        discard(env, uploads.values())
+    if delete_sources:
+        run_all(_delete_input, inputs, env.settings.concurrency)
+
+
+def _open_input(will_delete: bool, place: tuple[Env, str]) -> V2Source:
+    source = locate(*place, confined=will_delete)
+    if not isinstance(source, V2Source):
+        raise UnsupportedError(
+            "only bundles can be merged. Make one of it with `cloudbundle convert`.", path=place[1]
+        )
+    return source
+
+
+def _delete_input(source: V2Source) -> None:
+    # An input that the merge has replaced is no longer at that version, however it was spelt.
+    stored = source.stored
+    delete_prefix(stored.files.env, stored.path, only_version=source.index_info.version)

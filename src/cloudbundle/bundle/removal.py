@@ -1,0 +1,60 @@
+"""Deleting one checkpoint, and nothing else."""
+
+from __future__ import annotations
+
+from cloudbundle.bundle.folder import list_folder
+from cloudbundle.engine.survey import v1_files
+from cloudbundle.env.base import Env
+from cloudbundle.errors import CheckpointNotFoundError, InvalidArgumentError, some_of
+from cloudbundle.format import names
+from cloudbundle.threads import run_all
+
+
+def delete_prefix(env: Env, prefix: str, *, only_version: str | None = None) -> bool:
+    """Remove the checkpoint at exactly this prefix, even a broken one. Say whether any was there.
+
+    With `only_version`, nothing is removed unless the index is still at that version.
+    """
+    index = prefix + names.INDEX
+    with env.lock(prefix):
+        files = list(env.list(prefix))
+        versions = {file.path: file.version for file in files}
+        if only_version not in (None, versions.get(index)):
+            return False
+        paths = [path for path in versions if names.data_count(prefix, path) is not None]
+        paths += [file.path for file in v1_files(env, prefix, files)]
+        if not paths and index not in versions:
+            return False
+        if index in versions:  # first, so that no reader finds an index without its data
+            env.delete(index)
+        paths += [prefix + names.META] if prefix + names.META in versions else []
+        run_all(env.delete, paths, env.settings.concurrency)
+    return True
+
+
+def delete_checkpoint(env: Env, path: str) -> str:
+    """Remove what a prefix, a member file or a folder of one checkpoint means; give its prefix.
+
+    A state file is never followed: it would choose the newest, and could lead anywhere.
+    """
+    patterns = (names.MEMBER, names.V1_SHARD, names.V1_PATTERN)
+    matches = [match for pattern in patterns if (match := pattern.fullmatch(path))]
+    prefixes = [] if path.endswith("/") else [path, *(match["prefix"] for match in matches[:1])]
+    for prefix in prefixes:
+        if delete_prefix(env, prefix):
+            return prefix
+    is_state = names.base_of(path) in (names.STATE, "saved_model.pb") and env.exists(path)
+    folder = names.folder_of(path) if is_state else path.removesuffix("/") + "/"
+    found = list_folder(env, folder)
+    if len(found) > 1:
+        raise InvalidArgumentError(
+            f"the folder holds {len(found)} checkpoints: {some_of(map(names.base_of, found), 50)}. "
+            "Give the path of the one to delete.",
+            path=folder,
+        )
+    for prefix in found or [path.rstrip("/")] * path.endswith("/"):
+        if delete_prefix(env, prefix):
+            return prefix
+    raise CheckpointNotFoundError(
+        "no TensorFlow checkpoint is there to delete. Check the path.", path=path
+    )

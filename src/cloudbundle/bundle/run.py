@@ -1,0 +1,161 @@
+"""The records through which the workers and the committer of one sharded save meet.
+
+They are small create-only files beside the checkpoint, and go when the run is committed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+from cloudbundle.crc import crc32c
+from cloudbundle.engine.commit import remove
+from cloudbundle.engine.files import decode_fetched
+from cloudbundle.engine.survey import Claim, Survey
+from cloudbundle.engine.upload import tidy
+from cloudbundle.env.base import ABSENT, Env, FileInfo
+from cloudbundle.errors import (
+    AlreadyExistsError,
+    CorruptError,
+    InvalidArgumentError,
+    NotFoundError,
+)
+from cloudbundle.format.keys import to_key
+
+RECORD_PATTERN = r"\.run-[0-9a-f]{16}-(?:claim-[0-9]+|plan|receipt-[0-9]+-[0-9a-f]+)"
+
+
+@dataclass(frozen=True)
+class ShardReceipt:
+    """Proof that one attempt of one rank has staged its data. It holds no credentials."""
+
+    path: str
+    run_id: str
+    rank: int
+    world_size: int
+    _attempt: str = field(repr=False)
+    _claim: Claim = field(repr=False)
+    _handle: str = field(repr=False)
+    _replicas: dict[str, list[Any] | None] = field(repr=False, hash=False)
+    """Its replicated tensors: None for those that it stored, else their type and shape."""
+    _index: bytes = field(repr=False)
+
+
+class Terms(NamedTuple):
+    """What the first worker fixed for all."""
+
+    claim: Claim
+    world_size: int
+
+
+class Run:
+    def __init__(self, env: Env, prefix: str, run_id: str, durable: bool) -> None:
+        if not isinstance(run_id, str) or not run_id:
+            raise InvalidArgumentError(f"run_id is {run_id!r}. Give some text.", path=prefix)
+        self.mark = hashlib.sha256(to_key(run_id)).digest()[:16]
+        self._env = env
+        self._prefix = prefix
+        self._durable = durable
+        self._stem = f"{prefix}.run-{self.mark.hex()[:16]}-"
+
+    def is_committed(self, survey: Survey) -> bool:
+        return bool(survey.index and survey.index.run == self.mark)
+
+    def join(
+        self, proposal: Terms, rank: int, replicated: Collection[str]
+    ) -> tuple[Terms, set[str]]:
+        """The run's terms, and the replicated tensors that this rank must store.
+
+        Claims form a log. A rank takes the names that no earlier claim has, so each gets one owner.
+        """
+        unclaimed, ours, agreed = set(replicated), set(), []
+        for number in count():
+            offer = {"terms": proposal, "rank": rank, "names": sorted(unclaimed)}
+            record = self._elect(f"claim-{number}", offer)
+            agreed.append(Terms(Claim(*record["terms"][0]), record["terms"][1]))
+            ours |= unclaimed.intersection(record["names"]) if record["rank"] == rank else set()
+            unclaimed.difference_update(record["names"])
+            if not unclaimed:
+                break
+        return agreed[0], ours
+
+    def post(self, receipt: ShardReceipt) -> None:
+        record = {**asdict(receipt), "_index": None}
+        path = self.receipt_path(receipt.rank, receipt._attempt)
+        self._env.write(path, _seal(record, receipt._index), durable=self._durable)
+
+    def receipt_path(self, rank: int, attempt: str) -> str:
+        return f"{self._stem}receipt-{rank:05d}-{attempt}"
+
+    def receipt(self, path: str) -> ShardReceipt:
+        record, index = self._read(path)
+        return ShardReceipt(**{**record, "_claim": Claim(*record["_claim"]), "_index": index})
+
+    def posted(self, files: Iterable[FileInfo]) -> dict[int, list[str]]:
+        """The receipts of each rank in a listing, the newest attempt last."""
+        found: dict[int, list[str]] = {}
+        for path in sorted(self.records(files)):
+            if match := re.fullmatch(r"receipt-([0-9]+)-.*", path.removeprefix(self._stem)):
+                found.setdefault(int(match[1]), []).append(path)
+        return found
+
+    def records(self, files: Iterable[FileInfo]) -> list[str]:
+        ours = (file.path for file in files if file.path.startswith(self._stem))
+        return [path for path in ours if re.fullmatch(RECORD_PATTERN, path[len(self._prefix) :])]
+
+    def elect_attempts(self, attempts: list[str]) -> list[str]:
+        """The first commit's choice stands, as it may have published some of those files."""
+        chosen: list[str] = self._elect("plan", {"attempts": attempts})["attempts"]
+        return chosen
+
+    def clear(self, known: Iterable[ShardReceipt], files: Iterable[FileInfo] | None = None) -> None:
+        """Discard what any attempt has staged, then the records that lead to it."""
+        handles = {self.receipt_path(r.rank, r._attempt): r._handle for r in known}
+
+        def clear_one(path: str) -> None:
+            try:
+                if path.startswith(self._stem + "receipt-"):
+                    self._env.reopen(handles.get(path) or self.receipt(path)._handle).discard()
+            except NotFoundError:
+                return
+            self._env.delete(path)
+
+        def clear_all() -> None:
+            paths = self.records(self._env.list(self._stem) if files is None else files)
+            tidy(self._env, [partial(clear_one, path) for path in paths])
+
+        tidy(self._env, [clear_all])
+
+    def withdraw(self, receipt: ShardReceipt) -> None:
+        """Remove the traces of an attempt that came after the commit."""
+        claims = [file.path for file in self._env.list(self._stem + "claim-")]
+        remove(self._env, [self.receipt_path(receipt.rank, receipt._attempt), *claims])
+
+    def _elect(self, name: str, record: dict[str, Any]) -> dict[str, Any]:
+        """Create the record, or give the one that was there first."""
+        path = self._stem + name
+        try:
+            self._env.write(path, _seal(record), expect=ABSENT, durable=self._durable)
+        except AlreadyExistsError:
+            return self._read(path)[0]
+        return record
+
+    def _read(self, path: str) -> tuple[dict[str, Any], bytes]:
+        def unseal(data: bytes) -> tuple[dict[str, Any], bytes]:
+            if len(data) < 8 or data[:8] != b"%08x" % crc32c(memoryview(data)[8:]):
+                raise CorruptError("this record is damaged. Save with a new run_id.", path=path)
+            text, _, rest = data[8:].partition(b"\n")
+            return json.loads(text), rest
+
+        return decode_fetched(self._env, lambda: self._env.read(path)[0], unseal)
+
+
+def _seal(record: dict[str, Any], rest: bytes = b"") -> bytes:
+    body = json.dumps(record).encode() + b"\n" + rest
+    return b"%08x" % crc32c(body) + body

@@ -1,0 +1,74 @@
+"""The command line. Each command has a module, which only parses and prints."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import sys
+import threading
+import warnings
+from importlib import import_module
+from typing import Any
+
+import click
+
+from cloudbundle import __version__
+from cloudbundle.errors import CloudBundleError
+
+# A command's name is also that of its module, and of the `command` in it.
+COMMANDS = (
+    "ls",
+    "show",
+    "verify",
+    "merge",
+    "commit",
+    "rm",
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CloudBundleError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if ctx.invoked_subcommand == "diff" else 1)  # there, 1 means "different"
+        except MemoryError:
+            click.echo("Error: out of memory. Read less at once, or lower the budget.", err=True)
+            ctx.exit(2 if ctx.invoked_subcommand == "diff" else 1)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="cloudbundle")
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Inspect, check, move and convert TensorFlow checkpoints on local disk, S3 and GCS.
+
+    A PATH is a checkpoint's prefix, any of its files, a training folder or a SavedModel.
+
+    \b
+    Examples:
+      cloudbundle ls s3://bucket/run/ckpt-900
+      cloudbundle verify gs://bucket/run
+      cloudbundle cp ./run/ckpt-900 s3://bucket/run/
+    """
+    if ctx.invoked_subcommand == "run":  # the user's script owns the process
+        return
+    logging.basicConfig(format="Warning: %(message)s")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as for Ctrl-C
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")

@@ -1,0 +1,35 @@
+"""`cloudbundle commit`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from cloudbundle.bundle.shard_commit import commit_shards
+from cloudbundle.cli import common
+
+
+@click.command("commit")
+@click.argument("path")
+@click.option("--run-id", required=True, help="The run_id that the workers used.")
+@click.option("--world-size", type=click.IntRange(min=1), required=True, help="How many workers.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0),
+    default=600,
+    show_default=True,
+    help="Seconds to wait for the workers.",
+)
+@click.option("--replicated", metavar="NAME", multiple=True, help="Several ranks may hold it.")
+@common.overwrite_flag
+@common.storage_flag
+def command(path: str, **options: Any) -> None:
+    """Make a checkpoint of the shards that workers have written.
+
+    \b
+    Example:
+      cloudbundle commit s3://bucket/run/ckpt-900 --run-id job-7 --world-size 8
+    """
+    commit_shards(path, **options)
+    click.echo(f"Committed {common.counted(options['world_size'], 'rank')}.")

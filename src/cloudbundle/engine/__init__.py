@@ -1,0 +1,1 @@
+"""Runs plans on an Env: concurrent reads, staged uploads and the commit."""

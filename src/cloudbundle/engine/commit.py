@@ -1,0 +1,179 @@
+"""The one commit protocol: staged data files become a checkpoint when the index is written.
+
+Each writer names its files with an N above any in use, so a live checkpoint is never written
+over. docs/distributed.md explains why the steps are safe against crashes and rivals.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from cloudbundle.engine.files import DataFiles
+from cloudbundle.engine.survey import Claim, Survey, occupied_error, peek_index
+from cloudbundle.engine.transfer import stage_file
+from cloudbundle.engine.upload import discard, tidy
+from cloudbundle.env.base import Env, Upload
+from cloudbundle.errors import (
+    AlreadyExistsError,
+    ChangedError,
+    CloudBundleError,
+    InvalidArgumentError,
+    OutcomeUnknownError,
+)
+from cloudbundle.format import names
+from cloudbundle.progress import Meter
+from cloudbundle.sizes import MIB
+from cloudbundle.threads import run_all
+
+BuildIndex = Callable[[int], bytes]
+"""Gives the index for the N of the data files' names."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A prefix as a writer found it."""
+
+    env: Env
+    survey: Survey
+    claim: Claim
+    durable: bool
+
+    @classmethod
+    def begin(cls, env: Env, prefix: str, *, overwrite: bool, durable: bool) -> Target:
+        survey = Survey.take(env, check_prefix(prefix))
+        return cls(env, survey, survey.claim(overwrite), durable)
+
+    @property
+    def prefix(self) -> str:
+        return self.survey.prefix
+
+    def data_path(self, shard: int, files: int) -> str:
+        return names.data_path(self.prefix, shard, self.claim.count(files))
+
+    def commit(
+        self, uploads: Sequence[Upload], build_index: BuildIndex, *, repeatable: bool = False
+    ) -> None:
+        """Make the uploads shards 0, 1, ... of the checkpoint. The caller discards them after.
+
+        If `repeatable`, another process may be publishing the same uploads now or later, so a
+        failure takes back nothing that it could still need.
+        """
+        with self.env.lock(self.prefix) as locked:
+            target = self._resurveyed() if locked else self
+            count = target.claim.count(len(uploads))
+            target._install(uploads, count, build_index(count), repeatable)
+            cleared = remove(self.env, target.survey.superseded_by(count, locked))
+            if locked and cleared and count != len(uploads):
+                tidy(self.env, [partial(self._close_gaps, len(uploads), count, build_index)])
+
+    def _resurveyed(self) -> Target:
+        survey = Survey.take(self.env, self.prefix, self.survey)
+        if survey.version != self.claim.version:
+            raise self.lost_race()
+        return replace(self, survey=survey, claim=survey.claim(overwrite=True))
+
+    def _install(
+        self, uploads: Sequence[Upload], count: int, index: bytes, repeatable: bool
+    ) -> None:
+        paths = [names.data_path(self.prefix, shard, count) for shard in range(len(uploads))]
+
+        def publish(shard: int) -> None:
+            try:
+                uploads[shard].publish(paths[shard])
+            except AlreadyExistsError as error:
+                raise self.lost_race() from error
+
+        publish(0)  # of the writers that chose this N, one gets past here
+        index_may_land = False
+        try:
+            run_all(publish, range(1, len(uploads)), self.env.settings.concurrency)
+            index_may_land = True
+            refusal = self._write_index(index)
+            if refusal:
+                index_may_land = False
+                raise refusal
+        except BaseException:
+            if not index_may_land:
+                tidy(self.env, [partial(self._withdraw, paths, count, repeatable)])
+            raise
+
+    def _write_index(self, index: bytes) -> CloudBundleError | None:
+        """The reason, if the index is known not to have been written."""
+        path = self.prefix + names.INDEX
+        try:
+            self.env.write(path, index, expect=self.claim.version, durable=self.durable)
+            return None
+        except CloudBundleError as error:
+            failure = error
+        try:
+            _, live = peek_index(self.env, self.prefix)
+        except CloudBundleError as error:
+            raise self._unknown_outcome(failure) from error
+        if live and live.data == index:
+            if not self.env.remote and not isinstance(failure, AlreadyExistsError | ChangedError):
+                raise self._unknown_outcome(failure)  # it is there, but may not be on the disk
+            return None
+        if isinstance(failure, OutcomeUnknownError):
+            raise self._unknown_outcome(failure)
+        return (
+            self.lost_race() if isinstance(failure, AlreadyExistsError | ChangedError) else failure
+        )
+
+    def _withdraw(self, paths: list[str], count: int, repeatable: bool) -> None:
+        version, live = peek_index(self.env, self.prefix)
+        if version == self.claim.version:
+            needed = repeatable
+        else:
+            needed = bool(live and live.header.num_shards == count)
+        # The first file keeps rivals away from this N, so it goes last.
+        if not needed and remove(self.env, paths[1:]):
+            self.env.delete(paths[0])
+
+    def _close_gaps(self, files: int, count: int, build_index: BuildIndex) -> None:
+        """Commit the same files again under the names that a clean prefix would give them."""
+        old = DataFiles(self.env, partial(names.data_path, self.prefix, count=count))
+        target = replace(self, claim=Claim(self.env.version(self.prefix + names.INDEX), 0))
+        stage = partial(stage_file, durable=self.durable, budget=16 * MIB, meter=Meter())
+        uploads: list[Upload] = []
+        try:
+            for shard in range(files):
+                uploads.append(stage(old, shard, self.env, target.data_path(shard, files)))
+            target._install(uploads, files, build_index(files), repeatable=False)
+        finally:
+            discard(self.env, uploads)
+        remove(self.env, [old.path_of(shard) for shard in range(files)])
+
+    def lost_race(self) -> CloudBundleError:
+        if not self.claim.version and self.env.exists(self.prefix + names.INDEX):
+            return occupied_error(self.prefix)
+        return ChangedError(
+            "another writer got to this checkpoint first, so nothing of ours was stored. "
+            "Let one job write a path, or try again.",
+            path=self.prefix,
+        )
+
+    def _unknown_outcome(self, cause: CloudBundleError) -> OutcomeUnknownError:
+        return OutcomeUnknownError(
+            "the outcome of the commit is unknown: the path holds either what it held before or "
+            f"the new checkpoint, whole. Look at it before going on. The cause: {cause.message}",
+            path=self.prefix,
+        )
+
+
+def check_prefix(prefix: str) -> str:
+    if prefix.endswith("/") or (
+        names.folder_of(prefix).endswith("://") and prefix.startswith(("s3:", "gs:"))
+    ):
+        raise InvalidArgumentError(
+            "this is a folder, but a checkpoint needs a name of its own, such as "
+            f"{prefix.rstrip('/')}/ckpt.",
+            path=prefix,
+        )
+    return prefix
+
+
+def remove(env: Env, paths: Sequence[str]) -> bool:
+    """Delete files that nothing needs any more. A failure is logged, not raised."""
+    return tidy(env, [partial(env.delete, path) for path in paths])

@@ -1,0 +1,1 @@
+"""The file formats. Bytes in and values out, with no I/O."""

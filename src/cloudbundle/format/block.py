@@ -1,0 +1,94 @@
+"""One block of a table: sorted rows with shared key prefixes, then a checksummed trailer."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from typing import NamedTuple
+
+from cloudbundle.crc import crc32c, mask
+from cloudbundle.errors import ChecksumError, CorruptError, UnsupportedError
+from cloudbundle.format import varint
+from cloudbundle.format.messages import AGAIN
+
+TRAILER_SIZE = 5
+MAX_SNAPPY_RATIO = 22  # Snappy's densest code makes 64 bytes of 3
+_PLAIN, _SNAPPY = 0, 1
+_MAX_KEY_RATIO = 64  # TensorFlow's restart interval keeps it under 16
+_MALFORMED = f"a block of the table is malformed. {AGAIN}"
+
+
+class Rows(NamedTuple):
+    """Row `i` has `keys[i]` and the value `data[starts[i]:stops[i]]`."""
+
+    data: bytes
+    keys: list[bytes]
+    starts: list[int]
+    stops: list[int]
+
+    def value(self, row: int) -> memoryview:
+        return memoryview(self.data)[self.starts[row] : self.stops[row]]
+
+
+def seal(rows: bytes | bytearray, restarts: list[int]) -> bytes:
+    """A stored block, trailer included."""
+    body = bytes(rows) + struct.pack(f"<{len(restarts) + 1}IB", *restarts, len(restarts), _PLAIN)
+    return body + struct.pack("<I", mask(crc32c(body)))
+
+
+def is_intact(stored: memoryview) -> bool:
+    return mask(crc32c(stored[:-4])) == int.from_bytes(stored[-4:], "little")
+
+
+def read_rows(stored: memoryview, offset: int) -> Rows:
+    """Check and decode the block, trailer included, that lies at `offset` of its file."""
+    if not is_intact(stored):
+        raise ChecksumError(
+            f"the table block at bytes {offset} to {offset + len(stored)} does not match its "
+            f"checksum. {AGAIN}"
+        )
+    body, kind = stored[:-TRAILER_SIZE], stored[-TRAILER_SIZE]
+    if kind not in (_PLAIN, _SNAPPY):
+        raise UnsupportedError(f"a table block has compression type {kind}, which is unknown.")
+    return _split(_uncompress(body) if kind == _SNAPPY else bytes(body))
+
+
+def _uncompress(body: memoryview) -> bytes:
+    import cramjam
+
+    if varint.decode(body, 0)[0] > MAX_SNAPPY_RATIO * len(body):
+        raise CorruptError(_MALFORMED)
+    try:
+        return bytes(cramjam.snappy.decompress_raw(bytes(body)))
+    except cramjam.DecompressionError as error:
+        raise CorruptError(_MALFORMED) from error
+
+
+def _split(data: bytes) -> Rows:
+    end = len(data) - 4 - 4 * int.from_bytes(data[-4:], "little")
+    keys, starts, stops = [], [], []
+    key, position, allowance = b"", 0, _MAX_KEY_RATIO * len(data)
+    while position < end:
+        shared, unshared, size = data[position], data[position + 1], data[position + 2]
+        if shared | unshared | size < 128:
+            position += 3
+        else:
+            shared, position = varint.decode(data, position)
+            unshared, position = varint.decode(data, position)
+            size, position = varint.decode(data, position)
+            allowance -= shared
+            if allowance < 0:
+                raise CorruptError(_MALFORMED)
+        if shared > len(key):
+            raise CorruptError(_MALFORMED)
+        start = position + unshared
+        key = key[:shared] + data[position:start]
+        position = start + size
+        keys.append(key)
+        starts.append(start)
+        stops.append(position)
+    if position != end:
+        raise CorruptError(_MALFORMED)
+    if not all(map(operator.lt, keys, keys[1:])):
+        raise CorruptError(f"the keys of the table are not in order. {AGAIN}")
+    return Rows(data, keys, starts, stops)

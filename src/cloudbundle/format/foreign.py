@@ -1,0 +1,45 @@
+"""Recognizing the files that turn up in place of a checkpoint's."""
+
+from __future__ import annotations
+
+import re
+
+HEAD_SIZE = 2048
+
+_UNPACK = "Unpack it, and give the path of the checkpoint inside."
+_DOWNLOAD = "The download failed: check the address and your access, and fetch the raw file."
+_TORCH = "Read it with torch.load; cloudbundle never unpickles."
+_KINDS = [
+    (rb"\Z", "an empty file", "A save or a download was cut off; copy it again."),
+    (rb"version https://(git-lfs|hawser)", "a Git LFS pointer", "Run `git lfs pull`."),
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", "an HTML page", _DOWNLOAD),
+    (rb"(\xef\xbb\xbf)?\s*<(\?xml|Error>)", "an XML error page", _DOWNLOAD),
+    (rb"\x89HDF\r\n\x1a\n", "an HDF5 file", "Read it with Keras or h5py."),
+    (rb"PK\x03\x04.{26}[^\0]*data\.pkl", "a PyTorch file", _TORCH),
+    (rb"\x80\x02\x8a\x0al\xfc\x9cF", "a PyTorch file", _TORCH),
+    (
+        rb"PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.h5)",
+        "a .keras file",
+        "Read it with keras.saving.load_model.",
+    ),
+    (rb"PK\x03\x04.{26}[^\0]*\.npy", "a NumPy .npz archive", "Read it with numpy.load."),
+    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb"\x1f\x8b\x08", "a gzip archive", _UNPACK),
+    (rb"BZh[1-9]1AY", "a bzip2 archive", _UNPACK),
+    (rb"\xfd7zXZ\0", "an xz archive", _UNPACK),
+    (rb"\x28\xb5\x2f\xfd", "a zstd archive", _UNPACK),
+    (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
+    (rb".{257}ustar", "a tar archive", _UNPACK),
+    (rb"\x93NUMPY", "a NumPy .npy file", "Read it with numpy.load."),
+    (rb"....TFL3", "a TensorFlow Lite model", "Use the checkpoint that it was made from."),
+    (rb"GGUF", "a GGUF file", "Read it with the gguf library."),
+    (rb"\x80[\x04\x05]\x95", "a Python pickle", "cloudbundle never unpickles."),
+]
+
+
+def identify(head: bytes, expected: str) -> str | None:
+    """What a file that starts so is, and what to do; None if it is nothing that we know."""
+    for pattern, kind, fix in _KINDS:
+        if re.match(pattern, head, re.DOTALL):
+            return f"it is {kind}, not {expected}. {fix}"
+    return None

@@ -1,0 +1,103 @@
+"""A bundle's index file, decoded a block at a time as names are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+from cloudbundle.errors import CorruptError
+from cloudbundle.format import block, table
+from cloudbundle.format.entry import (
+    Entry,
+    Header,
+    decode_entries,
+    decode_header,
+    encode_entry,
+    encode_header,
+)
+from cloudbundle.format.keys import parent_of, slice_key, to_key, to_name
+from cloudbundle.format.messages import AGAIN, box_of
+from cloudbundle.region import Box
+
+
+def build_index(header: Header, entries: Mapping[bytes, Entry], run: bytes = b"") -> bytes:
+    keys = sorted(entries)
+    rows = zip(keys, map(encode_entry, map(entries.__getitem__, keys)), strict=True)
+    return table.build(chain([(b"", encode_header(header, run))], rows))
+
+
+class Index:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._metaindex, handle = table.read_footer(data, len(data))
+        self._directory = table.Directory(handle.cut(data), handle)
+        self._first = self._rows(0) if self._directory.handles else None
+        if not self._first or self._first.keys[:1] != [b""]:
+            raise CorruptError(f"the table has no header, so it is no bundle's index. {AGAIN}")
+        self.header, self.run = decode_header(self._first.value(0))
+        self._blocks: dict[int, dict[str, Entry]] = {}
+        self._slice_keys: dict[bytes, set[bytes]] = {}
+
+    def check(self) -> None:
+        """Raise unless every block, needed or not, matches its checksum."""
+        for handle in (*self._directory.handles, self._metaindex):
+            if not block.is_intact(handle.cut(self.data)):
+                block.read_rows(handle.cut(self.data), handle.offset)
+
+    def find(self, key: bytes) -> Entry | None:
+        """The entry of a tensor. Slices are not tensors."""
+        return None if self._is_slice(key) else self._row(key)
+
+    def tensors(self, start: bytes = b"") -> Iterator[dict[str, Entry]]:
+        """The tensors from `start` on, in key order, a block at a time. Do not change them."""
+        first = self._directory.block_for(start)
+        last_with_slices = self._directory.block_for(b"\x01")
+        for number in range(first, len(self._directory.handles)):
+            entries = self._block(number)
+            if start and number == first:
+                entries = {name: e for name, e in entries.items() if to_key(name) >= start}
+            if number <= last_with_slices and next(iter(entries), "").startswith("\0"):
+                entries = {n: e for n, e in entries.items() if not self._is_slice(to_key(n))}
+            yield entries
+
+    def entries(self) -> dict[bytes, Entry]:
+        """Every entry by its key, those of slices too."""
+        blocks = map(self._block, range(len(self._directory.handles)))
+        return {to_key(name): entry for entries in blocks for name, entry in entries.items()}
+
+    def pieces(self, key: bytes, parent: Entry) -> list[tuple[Box, Entry]]:
+        pieces = []
+        for extents in parent.slices:
+            box, entry = box_of(extents, parent.shape), self._row(slice_key(key, extents))
+            if not entry or entry.slices or entry[:2] != (parent.dtype, box.shape):
+                raise CorruptError(f"the index lacks a fitting entry for slice {box}. {AGAIN}")
+            pieces.append((box, entry))
+        return pieces
+
+    def _row(self, key: bytes) -> Entry | None:
+        number = self._directory.block_for(key)
+        if number == len(self._directory.handles):
+            return None
+        return self._block(number).get(to_name(key))
+
+    def _is_slice(self, key: bytes) -> bool:
+        parent = parent_of(key)
+        if parent is None:
+            return False
+        if parent not in self._slice_keys:
+            entry = self._row(parent)
+            self._slice_keys[parent] = (
+                {slice_key(parent, e) for e in entry.slices} if entry else set()
+            )
+        return key in self._slice_keys[parent]
+
+    def _rows(self, number: int) -> block.Rows:
+        return self._directory.read_block(number, self._directory.handles[number].cut(self.data))
+
+    def _block(self, number: int) -> dict[str, Entry]:
+        if number not in self._blocks:
+            rows, first = (self._rows(number), 0) if number or not self._first else (self._first, 1)
+            names = [key.decode("utf-8", "surrogateescape") for key in rows.keys[first:]]
+            entries = decode_entries(rows, first, self.header.num_shards)
+            self._blocks[number] = dict(zip(names, entries, strict=True))
+        return self._blocks[number]

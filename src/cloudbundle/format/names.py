@@ -1,0 +1,37 @@
+"""The names of a checkpoint's files."""
+
+from __future__ import annotations
+
+import re
+
+INDEX, META, STATE = ".index", ".meta", "checkpoint"
+SAFETENSORS, SAFETENSORS_INDEX = ".safetensors", ".safetensors.index.json"
+SAVED_MODEL_PREFIX = "variables/variables"
+
+DATA = re.compile(r"(?s)(?P<prefix>.+)\.data-(?P<shard>[0-9]{5,10})-of-(?P<count>[0-9]{5,10})")
+MEMBER = re.compile(r"(?s)(?P<prefix>.+)\.(?:index|meta|data-[0-9?*]+-of-[0-9?*]+|data-?\*|\*)")
+V1_SHARD = re.compile(r"(?s)(?P<prefix>.+)(?<!\.data)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})")
+V1_PATTERN = re.compile(r"(?s)(?P<prefix>.+?)-(?:(?:\?{5}|\*)-of-(?P<count>[0-9]{5}|\?{5}|\*)|\*)")
+
+
+def data_path(prefix: str, shard: int, count: int) -> str:
+    return f"{prefix}.data-{shard:05d}-of-{count:05d}"
+
+
+def data_count(prefix: str, path: str) -> int | None:
+    """The N of a path that names one of this prefix's N data files."""
+    match = DATA.fullmatch(path)
+    return int(match["count"]) if match and match["prefix"] == prefix else None
+
+
+def v1_path(prefix: str, shard: int, count: int) -> str:
+    return f"{prefix}-{shard:05d}-of-{count:05d}"
+
+
+def folder_of(path: str) -> str:
+    """With its final slash."""
+    return path[: path.rfind("/") + 1]
+
+
+def base_of(path: str) -> str:
+    return path[path.rfind("/") + 1 :]

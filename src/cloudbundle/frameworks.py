@@ -1,0 +1,74 @@
+"""Arrays to and from PyTorch, JAX and TensorFlow, without importing any that is not in use."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from cloudbundle import dtypes
+from cloudbundle.dtypes import Array, DType
+from cloudbundle.errors import UnsupportedError
+
+
+def is_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def torch_dtype(tensor: Any) -> DType:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if tensor.is_quantized or name not in dtypes.BY_NAME:
+        raise UnsupportedError(f"a checkpoint cannot hold {tensor.dtype} values. Convert them.")
+    if str(tensor.layout) != "torch.strided" or tensor.is_meta or hasattr(tensor, "device_mesh"):
+        raise UnsupportedError(
+            "it is a sparse, meta or distributed PyTorch tensor. Give a dense one; "
+            "cloudbundle.integrations.torch saves DTensors."
+        )
+    return dtypes.BY_NAME[name]
+
+
+def from_torch(tensor: Any) -> Array:
+    """It shares the memory of a plain tensor on the CPU."""
+    dtype = torch_dtype(tensor)
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if not dtype.is_native:
+        tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    array: Array = tensor.numpy()
+    return array.view(dtype.numpy)
+
+
+def to_torch(array: Array) -> Any:
+    """A tensor on the same memory, or the array itself if PyTorch has no such type."""
+    try:
+        import torch
+    except ImportError as error:
+        raise UnsupportedError("framework='torch' needs PyTorch. Install it.") from error
+
+    dtype = dtypes.from_numpy(array.dtype)
+    if not (dtype.is_native or dtype.is_floating) or not hasattr(torch, dtype.name):
+        return array
+    if dtype.is_native:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
+
+
+def to_array(value: Any) -> Array:
+    if is_torch(value):
+        return from_torch(value)
+    if isinstance(value, np.ndarray):
+        if getattr(value, "mask", np.False_).any():
+            raise UnsupportedError("a checkpoint cannot hold a mask. Give array.filled(value).")
+        return np.asarray(value)
+    kind = getattr(value, "dtype", None)
+    from_tensorflow = hasattr(kind, "as_datatype_enum")
+    try:
+        plain = value.numpy() if from_tensorflow else value
+        array = np.asarray(plain)
+        if array.dtype.kind in "SU":  # those types would drop final NUL bytes
+            array = np.array(plain, object)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UnsupportedError(f"this {type(value).__name__} is not an array ({error}).") from error
+    if from_tensorflow and value.dtype.is_quantized:  # it hands those over as plain integers
+        return array.view(dtypes.BY_NAME[value.dtype.name].numpy)
+    return array

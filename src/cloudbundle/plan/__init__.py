@@ -1,0 +1,1 @@
+"""Planners. Entries in and plans out, with no I/O."""
