@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ALWAYS_TEXT = ("key", "secret", "token", "password", "username", "profile", "project", "id")
 
 
-class Size(click.ParamType):
+class Size(click.ParamType):  # type: ignore[type-arg]
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -64,6 +64,13 @@ storage_flag = options_flag(
     "storage_options",
     help="A storage option, such as anon=true, endpoint_url=URL or deadline=30.",
 )
+source_flag = options_flag(
+    "--source-option", "source_options", help="A storage option for the source alone."
+)
+target_flag = options_flag(
+    "--target-option", "target_options", help="A storage option for the target alone."
+)
+dry_run_flag = click.option("--dry-run", is_flag=True, help="Say what would be done, and stop.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 overwrite_flag = click.option("--overwrite", is_flag=True, help="Replace an existing checkpoint.")
 budget_flag = click.option(
