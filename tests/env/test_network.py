@@ -1,6 +1,7 @@
 """S3 and GCS behind a proxy that counts requests and spoils them."""
 
 import _thread
+import gc
 import random
 import threading
 
@@ -155,7 +156,7 @@ def test_an_unknown_outcome_says_so(make_link, kind, then):
 
 @pytest.mark.parametrize("url", ["s3://bucket/f", "gs://bucket/f"])
 def test_a_store_that_is_down(url):
-    env, path = resolve(url, {"deadline": 0.5})  # the default endpoint refuses connections
+    env, path = resolve(url, {"deadline": 1})  # the default endpoint refuses connections
     with pytest.raises(errors.StorageError, match=r"unavailable.*cannot connect") as caught:
         env.write(path, b"x")
     assert not isinstance(caught.value, errors.OutcomeUnknownError)
@@ -256,3 +257,21 @@ def test_a_quarter_of_requests_fail(link, seed):
     link.env.read_into(link.path + "2", 0, [buffer := bytearray(len(data))])
     assert buffer == data
     assert sorted(info.path[-1] for info in link.env.list(link.folder)) == ["2", "3", "f"]
+
+
+@pytest.mark.parametrize("fault", [None, Fault.RESET])
+def test_no_reference_to_a_buffer_outlives_the_call(link, fault):
+    buffer = bytearray(DATA)
+    upload = link.env.open_write(link.path)
+    link.direct.write(link.path, DATA)
+    gc.disable()
+    try:
+        link.front.rule = first(1, fault, lambda request: request.is_upload)
+        upload.put(0, memoryview(buffer))
+        buffer.pop()  # raises while any view of it lives
+        link.front.rule = first(1, fault)
+        link.env.read_into(link.path, 0, [memoryview(buffer)])
+        buffer.pop()
+    finally:
+        gc.enable()
+    assert buffer == DATA[:-2]

@@ -121,6 +121,7 @@ class GcsUpload(Upload):
                 self._objects.discard(state.staged)
             else:
                 env.rewrite(request, state.staged, state.token, expect=expect)
+                env.client.moves.setdefault(split(path)[0], False)
 
         try:
             env.settle(request, state.token, send, expect)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
@@ -30,6 +30,8 @@ class Pulse:
         self.last = time.monotonic()
         self.gained = False  # it did work that the next attempt need not repeat
         self.ended = False
+        self.borrowed: Sequence[bytes | memoryview] = ()
+        """What to send. Kept here, since the libraries hold on to a failed request."""
 
     def beat(self) -> None:
         """Call this before each use of the caller's memory."""
@@ -79,7 +81,7 @@ def run(attempt: Attempt[T], pulse: Pulse, poll: Callable[[], None], grace: floa
             done.wait(POLL_SECONDS)
         raise
     finally:
-        pulse.ended = True
+        pulse.ended, pulse.borrowed = True, ()
 
 
 def io_loop() -> asyncio.AbstractEventLoop:

@@ -48,7 +48,10 @@ class RemoteEnv(Env, Generic[C]):
         size = sum([memoryview(buffer).nbytes for buffer in buffers])
         download = Download(path, offset if size else 0, size, buffers, version)
         if size:
-            return self._download(download)
+            try:
+                return self._download(download)
+            finally:
+                download.release()
         info = self.stat(path)
         download.check(info)
         return info

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 STALL_SECONDS = 15.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
+_FAIR_CHANCE = 0.7  # seconds; an attempt cut off sooner would only leave its outcome in doubt
 _SUSPECT_ATTEMPTS = 3
 
 _log = logging.getLogger("cloudbundle")
@@ -41,7 +42,7 @@ class Request:
         self.path = path
         self.deadline = deadline
         self.doubt = False  # an attempt that failed may have taken effect all the same
-        self._patience = min(deadline / 3, STALL_SECONDS * (4 if slow else 1))
+        self._patience = min(max(deadline / 3, _FAIR_CHANCE), STALL_SECONDS * (4 if slow else 1))
         self._poll, self._sleep = threads.check_cancelled, threads.sleep
         self._grace = grace
         if cleanup:
@@ -53,7 +54,7 @@ class Request:
         with naming(self.path):
             while True:
                 self._poll()
-                pulse = loop.Pulse(min(patience, left))
+                pulse = loop.Pulse(min(patience, max(left, _FAIR_CHANCE)))
                 failure: Exception
                 try:
                     return loop.run(attempt, pulse, self._poll, self._grace)
@@ -63,9 +64,9 @@ class Request:
                 except CloudBundleError:
                     raise
                 except Transient as error:
-                    failure = error
+                    failure = error.with_traceback(None)  # its frames hold the caller's buffers
                 except NETWORK_ERRORS as error:
-                    failure = network_failure(error)
+                    failure = network_failure(error.with_traceback(None))
                 # Raising out here keeps the library's error, which holds the URL, unchained.
                 if not isinstance(failure, Transient):
                     raise failure

@@ -35,7 +35,8 @@ class Body(aiohttp.Payload):
     """A request body that starts from its first byte each time it is sent."""
 
     def __init__(self, pieces: Sequence[bytes | memoryview], pulse: Pulse) -> None:
-        super().__init__(pieces)
+        super().__init__(None)
+        pulse.borrowed = pieces
         self._size = sum(map(len, pieces))
         self._pulse = pulse
         self._autoclose = True
@@ -44,7 +45,7 @@ class Body(aiohttp.Payload):
         return self._size or 0
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        for piece in self._value:
+        for piece in self._pulse.borrowed:
             for start in range(0, len(piece), _SEND_SIZE):
                 self._pulse.beat()
                 # A copy, since the transport keeps unsent data beyond a cancelled request.
@@ -91,6 +92,11 @@ class Download:
         self._waiting = iter(self._buffers or ())
         self._room = memoryview(b"")
         return had_bytes
+
+    def release(self) -> None:
+        """Let go of the caller's buffers, which a failed attempt could keep alive."""
+        self._buffers = None
+        self.restart()
 
     def range(self) -> str | None:
         """The Range header for the next attempt."""
