@@ -6,11 +6,13 @@ No thread outlives the call that started it, so nothing leaks and `fork` stays s
 from __future__ import annotations
 
 import queue
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 POLL_SECONDS = 0.1
+CLEAN_UP_SECONDS, HURRIED_SECONDS = 10.0, 1.1
 _current = threading.local()
 
 
@@ -31,14 +34,44 @@ def check_cancelled() -> None:
         raise Cancelled
 
 
+@dataclass
+class CleanUp:
+    """How long cleaning up waits for a store that fails or is silent."""
+
+    seconds: float
+    hurried: bool = False
+    given_up: bool = False
+
+
+def clean_up() -> CleanUp | None:
+    """That of the `shielded` block for which this thread works."""
+    return getattr(_current, "clean_up", None)
+
+
 @contextmanager
 def shielded() -> Iterator[None]:
-    """Let cleaning up run to its end in a thread that has been cancelled."""
-    stops, _current.stops = getattr(_current, "stops", ()), ()
+    """Let cleaning up run in a thread that has been cancelled, for as long as the store answers."""
+    stops, outer, cause = getattr(_current, "stops", ()), clean_up(), sys.exc_info()[1]
+    ours = CleanUp(CLEAN_UP_SECONDS)
+    if isinstance(cause, KeyboardInterrupt | Cancelled):
+        # Kept on the exception, so that all the handlers on its way wait only once.
+        ours = vars(cause).setdefault("_clean_up", CleanUp(HURRIED_SECONDS, hurried=True))
+    _current.stops, _current.clean_up = (), outer or ours
     try:
         yield
     finally:
-        _current.stops = stops
+        _current.stops, _current.clean_up = stops, outer
+
+
+@contextmanager
+def holding(mutex: threading.Lock) -> Iterator[None]:
+    """`with mutex`, whose wait ends when cancelled."""
+    while not mutex.acquire(timeout=POLL_SECONDS):
+        check_cancelled()
+    try:
+        yield
+    finally:
+        mutex.release()
 
 
 def sleep(seconds: float) -> None:
@@ -58,6 +91,7 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self._stop = threading.Event()
         self._stops = (*getattr(_current, "stops", ()), self._stop)
+        self._clean_up = clean_up()
         self._errors: list[BaseException] = []
 
     def submit(self, task: Callable[[], object]) -> None:
@@ -110,7 +144,7 @@ class Pool:
         self._threads.clear()
 
     def _work(self) -> None:
-        _current.stops = self._stops
+        _current.stops, _current.clean_up = self._stops, self._clean_up
         while task := self._tasks.get():
             try:
                 check_cancelled()

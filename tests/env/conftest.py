@@ -33,16 +33,30 @@ class Link:
         return sorted(item.path.removeprefix(self.folder) for item in found)
 
 
-@pytest.fixture
-def make_link(request):
+@pytest.fixture(scope="session")
+def proxy_for():
+    """One proxy for each server, since a new address costs a new client."""
     with contextlib.ExitStack() as stack:
+        fronts = {}
 
-        def make(kind, **options):
-            server = request.getfixturevalue(kind)
-            front = stack.enter_context(proxy(server))
-            return Link(front, server.new_bucket(), **{"deadline": 30, **options})
+        def find(server):
+            if server.port not in fronts:
+                fronts[server.port] = stack.enter_context(proxy(server))
+            return fronts[server.port]
 
-        yield make
+        yield find
+
+
+@pytest.fixture
+def make_link(request, proxy_for):
+    def make(kind, **options):
+        server = request.getfixturevalue(kind)
+        bucket, front = server.new_bucket(), proxy_for(server)
+        front.rule, front.down = None, False
+        front.clear()
+        return Link(front, bucket, **{"deadline": 60, **options})
+
+    return make
 
 
 @pytest.fixture(params=["minio", "gcs"])

@@ -9,6 +9,7 @@ import pytest
 
 from cloudbundle import errors, threads
 from cloudbundle.env import ABSENT, resolve
+from moto_fixtures.environment import closed_port
 from moto_fixtures.proxy import TRANSIENT, Fault, at_random, first
 
 DATA = random.Random(0).randbytes(600_000)
@@ -81,17 +82,18 @@ def test_a_stall_is_retried(make_link, kind, fault, monkeypatch):
     monkeypatch.setattr("cloudbundle.env.retry.STALL_SECONDS", 0.2)
     link = make_link(kind)
     link.direct.write(link.path, DATA)
-    link.front.rule = first(1, fault)
+    # A body stalls whenever it is asked for from its start, so only resuming gets past it.
+    stalls = 1 if fault is Fault.STALL else 1000
+    link.front.rule = first(stalls, fault, lambda r: r.headers["range"].startswith("bytes=1-"))
     link.env.read_into(link.path, 1, [buffer := bytearray(500_000)])
     assert buffer == DATA[1:500_001]
-    if fault is Fault.STALL_BODY:
-        assert link.front.requests[-1].headers["range"] == "bytes=250001-500000"
+    assert link.front.requests[0].fault is fault
 
 
 @pytest.mark.parametrize("new", [DATA[::-1], b"short"], ids=len)
-def test_a_cut_body_never_resumes_in_another_version(make_link, kind, new, monkeypatch):
+@pytest.mark.parametrize("kind", ["gcs", pytest.param("minio", marks=pytest.mark.slow)])
+def test_a_cut_body_never_resumes_in_another_version(link, new, monkeypatch):
     monkeypatch.setattr("cloudbundle.env.retry.STALL_SECONDS", 0.2)
-    link = make_link(kind)
 
     def cut_then_replace(request):
         if len(link.front.requests) == 1:
@@ -149,14 +151,16 @@ def test_a_lost_reply_to_a_swap(link):
 @pytest.mark.parametrize("then", [Fault.DOWN, 503, 403])
 def test_an_unknown_outcome_says_so(make_link, kind, then):
     link = make_link(kind, deadline=0.3)
-    link.front.rule = lambda _: Fault.LOSE_REPLY if len(link.front.requests) == 1 else then
+    lose = first(1, Fault.LOSE_REPLY, lambda request: request.is_upload)
+    link.front.rule = lambda request: lose(request) or then
     with pytest.raises(errors.OutcomeUnknownError, match="unknown"):
         link.env.write(link.path, b"x", expect=ABSENT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", ["s3://bucket/f", "gs://bucket/f"])
 def test_a_store_that_is_down(url):
-    env, path = resolve(url, {"deadline": 1})  # the default endpoint refuses connections
+    env, path = resolve(url, {"endpoint_url": f"http://127.0.0.1:{closed_port()}", "deadline": 3})
     with pytest.raises(errors.StorageError, match=r"unavailable.*cannot connect") as caught:
         env.write(path, b"x")
     assert not isinstance(caught.value, errors.OutcomeUnknownError)
@@ -196,7 +200,8 @@ def test_ctrl_c_ends_a_read_for_good(link):
     assert len(link.front.requests) == 1
 
 
-def test_a_cancelled_task_can_still_discard(link):
+def test_a_cancelled_task_can_still_discard(link, monkeypatch):
+    monkeypatch.setattr(threads, "HURRIED_SECONDS", 60)
     stalled, ends = threading.Event(), []
     link.front.rule = lambda r: (stalled.set() or Fault.STALL) if r.bytes_up > 100_000 else None
 
@@ -214,6 +219,25 @@ def test_a_cancelled_task_can_still_discard(link):
     assert stalled.wait(60)
     pool.cancel()
     assert (ends, link.names()) == ([threads.Cancelled], [])
+
+
+def test_after_ctrl_c_a_silent_store_is_waited_for_once(link, monkeypatch):
+    monkeypatch.setattr(threads, "HURRIED_SECONDS", 0.1)
+    uploads = [link.stage(b"x", name=name) for name in "abc"]
+    link.front.clear()
+    link.front.rule = lambda _: Fault.STALL
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        for upload in uploads:
+            with pytest.raises(errors.StorageError, match="unavailable"):
+                upload.discard()
+        assert len(link.front.requests) <= 1
+        link.front.rule = None
+        link.env.write(link.path, b"saved by the user's handler")
+    for upload in uploads:
+        upload.discard()
+    assert link.names() == ["f"]
 
 
 def test_resuming_skips_the_parts_that_match(link):

@@ -65,6 +65,7 @@ def test_one_checksum_and_no_body_signing(make_link):
         assert headers["x-amz-content-sha256"] == "UNSIGNED-PAYLOAD"
 
 
+@pytest.mark.slow
 def test_options_reach_every_request(make_link):
     extra = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "k1", "Metadata": {"team": "a"}}
     link = make_link("moto", requester_pays=True, s3_additional_kwargs=extra)
@@ -192,8 +193,11 @@ def test_a_lost_reply_to_create_leaves_no_orphan(make_link):
     assert link.names() == ["f"]
 
 
-@pytest.mark.parametrize("kind", ["minio", "moto"])
-def test_unfinished_uploads_by_prefix(link):
+@pytest.mark.parametrize("kind", ["minio", pytest.param("moto", marks=pytest.mark.slow)])
+def test_unfinished_uploads_by_prefix(make_link, kind):
+    link, other_bucket = make_link(kind), make_link(kind)
+    for name in ("run/a", "run/another"):
+        other_bucket.stage(b"x", name=name)
     for name in ("run/a", "run/a.b/c", "run/b", "run2"):
         link.stage(b"x", name=name)
     found = list(link.env.unfinished_uploads(link.folder + "run/a"))
@@ -201,6 +205,7 @@ def test_unfinished_uploads_by_prefix(link):
     for upload in found:
         link.env.reopen(upload.handle).discard()
     assert link.names() == ["run/b", "run2"]
+    assert other_bucket.names() == ["run/a", "run/another"]
 
 
 def test_a_published_file_survives_publishing_elsewhere(make_link):

@@ -26,8 +26,9 @@ from cloudbundle.errors import (
 TOKEN_KEY = "cloudbundle"
 """The metadata entry that tells our object from a rival's with the same bytes."""
 
-DISCARD_SECONDS = 1.5  # Ctrl-C waits for this
-REOPENED_DISCARD_SECONDS = 10.0
+CREATE_GRACE = 0.3
+"""Seconds that Ctrl-C waits for a request that stages something, so that it can be removed."""
+
 _LAST_LOOK_SECONDS = 2.0
 
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]{0,254}", re.ASCII)

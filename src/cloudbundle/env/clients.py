@@ -53,15 +53,11 @@ class Client:
             name: os.environ[name] for name in os.environ if name.upper().startswith(prefixes)
         }
         key = cls, frozen(options), frozen(chosen)
-        while not _building.acquire(timeout=threads.POLL_SECONDS):
-            threads.check_cancelled()
-        try:
+        with threads.holding(_building):
             client = _cache[key] = _cache.pop(key, None) or cls(options)
             for oldest in [*_cache][:-MAX_CLIENTS]:
                 _cache.pop(oldest, None)
             return cast(C, client)
-        finally:
-            _building.release()
 
     def retire(self) -> None:
         """Make later calls look for credentials afresh."""

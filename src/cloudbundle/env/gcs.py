@@ -12,7 +12,15 @@ from urllib.parse import quote
 
 from cloudbundle.crc import crc32c
 from cloudbundle.env.base import ABSENT, Env, FileInfo, Upload, temp_name
-from cloudbundle.env.bucket import TOKEN_KEY, BucketEnv, new_token, parse_handle, split, timestamp
+from cloudbundle.env.bucket import (
+    CREATE_GRACE,
+    TOKEN_KEY,
+    BucketEnv,
+    new_token,
+    parse_handle,
+    split,
+    timestamp,
+)
 from cloudbundle.env.failures import BucketNotFoundError, DeadlineError, Transient
 from cloudbundle.env.gcs_client import GcsClient
 from cloudbundle.env.gcs_upload import MIN_PART, GcsUpload, State
@@ -32,6 +40,7 @@ from cloudbundle.errors import (
 _FIELDS = "kind,nextPageToken,items(name,size,updated,generation,crc32c,metadata)"
 _CRC = re.compile(r"crc32c=([\w+/=]+)")
 _BINARY = "application/octet-stream"
+_JSON = {"Content-Type": "application/json"}
 
 
 class GcsEnv(BucketEnv[GcsClient]):
@@ -126,7 +135,7 @@ class GcsEnv(BucketEnv[GcsClient]):
                 verdict = StorageError("the joined parts do not match their checksum. Write again.")
                 raise Transient("the joined parts do not match their checksum", verdict=verdict)
 
-        self.request(path, slow=True).run(attempt)
+        self.request(path, slow=True, grace=CREATE_GRACE).run(attempt)
 
     def rewrite(
         self,
@@ -154,7 +163,7 @@ class GcsEnv(BucketEnv[GcsClient]):
             return False
         route = f"{_route(source)}/moveTo/o/{quote(key, safe='')}"
         try:
-            self._call(request, "POST", route, _condition(expect), "generation")
+            self._call(request, "POST", route, _condition(expect), "generation", headers=_JSON)
         except (ChangedError, DeadlineError):
             raise
         except CloudBundleError as error:
@@ -213,7 +222,7 @@ class GcsEnv(BucketEnv[GcsClient]):
         self.delete_all(self.request(path), [path])
 
     def delete_all(self, request: Request, paths: Iterable[str]) -> None:
-        """Delete concurrently without threads, so that it also works in a cancelled pool."""
+        """Delete concurrently, under one deadline."""
         client, left = self.client, set(paths)
 
         async def work(todo: Iterator[str], pulse: Pulse) -> None:

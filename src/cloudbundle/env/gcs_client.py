@@ -116,10 +116,16 @@ class GcsClient(Client):
             raise Transient("the reply cannot be understood") from None
 
     async def _authorized(self, headers: dict[str, str] | None) -> dict[str, str]:
-        if self._fs.credentials.credentials is None:
-            return dict(self._fs._get_headers(headers))
-        try:  # refreshing a token blocks
-            return dict(await asyncio.to_thread(self._fs._get_headers, headers))
+        headers = dict(headers or {})
+        if credentials := self._fs.credentials.credentials:
+            if not credentials.valid:
+                await self._renew()
+            credentials.apply(headers)
+        return headers
+
+    async def _renew(self) -> None:
+        try:
+            await asyncio.to_thread(self._fs.credentials.maybe_refresh)
         except Exception as error:
             if isinstance(error, TransportError) or getattr(error.__cause__, "retryable", False):
                 raise Transient("the token service does not answer", doubt=False) from None

@@ -12,8 +12,7 @@ from cloudbundle import threads
 from cloudbundle.crc import combine, crc32c
 from cloudbundle.env.base import ABSENT, FileInfo, Upload
 from cloudbundle.env.bucket import (
-    DISCARD_SECONDS,
-    REOPENED_DISCARD_SECONDS,
+    CREATE_GRACE,
     TOKEN_KEY,
     new_token,
     split,
@@ -59,7 +58,6 @@ class GcsUpload(Upload):
         self.part_size = state.part_size
         self._env = env
         self._state = state
-        self._reopened = reopened
         self._resuming = reopened and not state.staged
         if self._resuming:  # the first run may have published other bytes under its token
             state.token = new_token()
@@ -77,7 +75,7 @@ class GcsUpload(Upload):
         else:
             self._objects.add(path)
             body = data.cast("B") if data.nbytes else b""
-            self._env.insert(self._env.request(path), body, crc, token)
+            self._env.insert(self._env.request(path, grace=CREATE_GRACE), body, crc, token)
         self._parts[number] = _Piece(path, data.nbytes, crc, token)
 
     def finish(self) -> None:
@@ -99,7 +97,7 @@ class GcsUpload(Upload):
     def copy(self, source: FileInfo) -> None:
         env, state = self._env, self._state
         self._objects.add(state.path)
-        request = env.request(state.path, slow=True)
+        request = env.request(state.path, slow=True, grace=CREATE_GRACE)
         with suppress(ChangedError, NotFoundError):  # the look below names the right file
             item = env.rewrite(request, source.path, state.token, source_version=source.version)
             state.staged = state.path
@@ -131,9 +129,8 @@ class GcsUpload(Upload):
             self._delete(env.request(path), self._objects)
 
     def discard(self) -> None:
-        limit = REOPENED_DISCARD_SECONDS if self._reopened else DISCARD_SECONDS
-        request = Request(self._state.path, min(limit, self._env.settings.deadline), cleanup=True)
-        with suppress(BucketNotFoundError):
+        with threads.shielded(), suppress(BucketNotFoundError):
+            request = self._env.request(self._state.path)
             self._find_held(request)
             self._delete(request, self._objects)
 
@@ -154,7 +151,7 @@ class GcsUpload(Upload):
 
     def _find_held(self, request: Request) -> None:
         """Learn, once, what an earlier process left of this upload."""
-        with self._mutex:
+        with threads.holding(self._mutex):
             if self._resuming:
                 root = f"gs://{split(self._state.path)[0]}/"
                 items = self._env.items(self._state.path, False, request)

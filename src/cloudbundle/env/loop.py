@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import fsspec.asyn
 
 from cloudbundle.errors import UnsupportedError
-from cloudbundle.threads import POLL_SECONDS
+from cloudbundle.threads import POLL_SECONDS, check_cancelled
 
 T = TypeVar("T")
 
@@ -43,8 +43,8 @@ class Pulse:
 Attempt: TypeAlias = Callable[[Pulse], Coroutine[Any, Any, T]]
 
 
-def run(attempt: Attempt[T], pulse: Pulse, poll: Callable[[], None], grace: float = 0) -> T:
-    """Wait for the attempt. If `poll` or Ctrl-C raises, cancel it after `grace` seconds."""
+def run(attempt: Attempt[T], pulse: Pulse, grace: float = 0) -> T:
+    """Wait for the attempt. On Ctrl-C or in a stopped pool, cancel it after `grace` seconds."""
     loop = io_loop()
     if threading.current_thread() is fsspec.asyn.iothread[0]:
         raise UnsupportedError("this call would block fsspec's IO loop. Use asyncio.to_thread.")
@@ -69,7 +69,7 @@ def run(attempt: Attempt[T], pulse: Pulse, poll: Callable[[], None], grace: floa
     try:
         loop.call_soon_threadsafe(start)
         while not done.wait(POLL_SECONDS):
-            poll()
+            check_cancelled()
             if time.monotonic() - pulse.last > pulse.patience:
                 raise Stalled
         return tasks.pop().result()

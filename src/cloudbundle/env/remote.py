@@ -39,8 +39,8 @@ class RemoteEnv(Env, Generic[C]):
             self._client = self._client_type.shared(self._options)
         return self._client
 
-    def request(self, path: str, *, slow: bool = False) -> Request:
-        return Request(path, self.settings.deadline, slow=slow)
+    def request(self, path: str, *, slow: bool = False, grace: float = 0) -> Request:
+        return Request(path, self.settings.deadline, slow=slow, grace=grace)
 
     def read_into(
         self, path: str, offset: int, buffers: Sequence[Buffer], *, version: str | None = None

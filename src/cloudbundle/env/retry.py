@@ -26,38 +26,33 @@ class Request:
     """Attempts at one thing, until one succeeds or they have failed for `deadline` seconds.
 
     An attempt that keeps moving bytes is never cut off. `slow` is for work that the store does in
-    silence, `cleanup` goes on in a cancelled pool, and `grace` is how long an interrupted caller
-    still waits for the reply.
+    silence, and `grace` is how long an interrupted caller still waits for the reply.
     """
 
-    def __init__(
-        self,
-        path: str,
-        deadline: float,
-        *,
-        slow: bool = False,
-        cleanup: bool = False,
-        grace: float = 0,
-    ) -> None:
+    def __init__(self, path: str, deadline: float, *, slow: bool = False, grace: float = 0) -> None:
+        self._clean_up = threads.clean_up()
+        if self._clean_up:
+            deadline = min(deadline, self._clean_up.seconds)
         self.path = path
         self.deadline = deadline
         self.doubt = False  # an attempt that failed may have taken effect all the same
         self._patience = min(max(deadline / 3, _FAIR_CHANCE), STALL_SECONDS * (4 if slow else 1))
-        self._poll, self._sleep = threads.check_cancelled, threads.sleep
         self._grace = grace
-        if cleanup:
-            self._patience, self._poll, self._sleep = deadline, lambda: None, time.sleep
+        if self._clean_up and self._clean_up.hurried:  # there is no time for a second stall
+            self._patience = max(deadline, _FAIR_CHANCE)
 
     def run(self, attempt: loop.Attempt[T]) -> T:
+        if self._clean_up and self._clean_up.given_up:
+            raise DeadlineError("the store is unavailable.", path=self.path)
         patience, pause, suspects = self._patience, FIRST_PAUSE, 0
         give_up, left = 0.0, self.deadline
         with naming(self.path):
             while True:
-                self._poll()
+                threads.check_cancelled()
                 pulse = loop.Pulse(min(patience, max(left, _FAIR_CHANCE)))
                 failure: Exception
                 try:
-                    return loop.run(attempt, pulse, self._poll, self._grace)
+                    return loop.run(attempt, pulse, self._grace)
                 except loop.Stalled:
                     failure = Transient("the store stopped answering")
                     patience *= 2  # it may only be slow
@@ -79,10 +74,12 @@ class Request:
                 if failure.verdict and (suspects == _SUSPECT_ATTEMPTS or left <= 0):
                     raise failure.verdict
                 if left <= 0:
+                    if self._clean_up:
+                        self._clean_up.given_up = True
                     raise DeadlineError(
                         f"the store is unavailable: gave up after trying for {self.deadline:g} s "
                         f"({failure}). Check the endpoint and the network, or raise `deadline`."
                     )
                 _log.info("%s: %s; trying again", printable(self.path), failure)
-                self._sleep(wait)
+                threads.sleep(wait)
                 pause = min(pause * 2, LONGEST_PAUSE, self.deadline / 8)

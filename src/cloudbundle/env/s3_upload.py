@@ -12,8 +12,7 @@ from cloudbundle import threads
 from cloudbundle.crc import crc32c
 from cloudbundle.env.base import ABSENT, FileInfo, Upload
 from cloudbundle.env.bucket import (
-    DISCARD_SECONDS,
-    REOPENED_DISCARD_SECONDS,
+    CREATE_GRACE,
     TOKEN_KEY,
     new_token,
     split,
@@ -21,7 +20,6 @@ from cloudbundle.env.bucket import (
 )
 from cloudbundle.env.failures import Transient
 from cloudbundle.env.loop import Pulse
-from cloudbundle.env.retry import Request
 from cloudbundle.env.transfer import crc_text
 from cloudbundle.errors import (
     AccessDeniedError,
@@ -38,7 +36,6 @@ if TYPE_CHECKING:
 
 MIN_PART, MAX_PART, MAX_PARTS = 5 * MIB, 5 * GIB, 10_000
 _COPY_PARTS = (16 * MIB, 256 * MIB)
-_CREATE_GRACE = 0.4  # without the reply there would be no id by which to abort the upload
 
 
 def fitting(part_size: int, size: int) -> int:
@@ -66,7 +63,6 @@ class S3Upload(Upload):
         self.part_size = state.part_size
         self._env = env
         self._state = state
-        self._reopened = reopened
         self._resuming = reopened and not state.parts
         self._held: dict[int, dict[str, Any]] = {}
         self._parts: dict[int, list[str]] = {}
@@ -157,9 +153,8 @@ class S3Upload(Upload):
 
     def discard(self) -> None:
         env, state = self._env, self._state
-        limit = REOPENED_DISCARD_SECONDS if self._reopened else DISCARD_SECONDS
-        request = Request(state.path, min(limit, env.settings.deadline), cleanup=True)
-        with suppress(NotFoundError):
+        with threads.shielded(), suppress(NotFoundError):
+            request = env.request(state.path)
             if self._parked and env.owner(request) == state.token:
                 env.call(request, "delete_object")
             elif state.upload_id and not self._spent:
@@ -172,9 +167,7 @@ class S3Upload(Upload):
         return self._state.handle()
 
     def _begin(self) -> None:
-        while not self._mutex.acquire(timeout=threads.POLL_SECONDS):
-            threads.check_cancelled()
-        try:
+        with threads.holding(self._mutex):
             if self._spent:
                 raise staged_bytes_gone(self._state.path)
             if self._resuming:
@@ -185,8 +178,6 @@ class S3Upload(Upload):
                 self._resuming = False
             if not self._state.upload_id:
                 self._create(ChecksumAlgorithm="CRC32C")
-        finally:
-            self._mutex.release()
 
     def _create(self, **params: Any) -> None:
         client, state = self._env.client, self._state
@@ -199,7 +190,7 @@ class S3Upload(Upload):
                 raise Transient("the reply names no upload")
             state.upload_id = reply["UploadId"]  # here, so that it survives Ctrl-C
 
-        request = Request(state.path, self._env.settings.deadline, grace=_CREATE_GRACE)
+        request = self._env.request(state.path, grace=CREATE_GRACE)
         request.run(create)
         state.strays |= request.doubt
 

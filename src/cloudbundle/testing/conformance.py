@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import pickle
 import random
 import re
 import time
+from contextlib import suppress
 from typing import ClassVar
 
 import pytest
@@ -15,6 +17,7 @@ from cloudbundle.env.base import ABSENT, TEMP_PATTERN, Env, Upload
 from cloudbundle.errors import (
     AlreadyExistsError,
     ChangedError,
+    CloudBundleError,
     NotFoundError,
     TruncatedError,
     UnsupportedError,
@@ -119,6 +122,8 @@ class EnvConformance:
                 with pytest.raises(NotFoundError):
                     call(path)
         env.delete(folder + "none")
+        with suppress(CloudBundleError):
+            env.delete(folder + "dir")
         assert _names(env, folder, "none/") == []
         assert _names(env, folder) == ["dir/f"]
 
@@ -139,6 +144,17 @@ class EnvConformance:
         assert env.read(folder + "a")[0] == b"123"
         other.delete(folder + "a")
         assert not env.exists(folder + "a")
+
+    @pytest.mark.filterwarnings("ignore:.*fork")
+    @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
+    def test_it_works_after_fork(self, env: Env, folder: str) -> None:
+        env.write(folder + "f", _DATA)
+        child = multiprocessing.get_context("fork").Process(
+            target=env.read, args=[folder + "f"], daemon=True
+        )
+        child.start()
+        child.join(120)
+        assert (child.exitcode, env.read(folder + "f")[0]) == (0, _DATA)
 
     @pytest.mark.parametrize("name", ["a[1]", "a*", "a?", "a#1", "a%31", "a+ 1", "a::1", "é&日"])
     def test_names_are_literal(self, env: Env, folder: str, name: str) -> None:
@@ -172,9 +188,18 @@ class EnvConformance:
             upload.finish()
         upload.discard()
         upload.discard()
-        del upload
-        gc.collect(0)
         assert env.read(folder + "f")[0] == b"old"
+        assert _names(env, folder) == ["f"]
+
+    def test_an_abandoned_upload_is_never_published(self, env: Env, folder: str) -> None:
+        env.write(folder + "f", b"old")
+        upload = env.open_write(folder + "f")
+        handle = upload.handle()
+        upload.put(0, memoryview(b"new"))
+        del upload
+        gc.collect(1)
+        assert env.read(folder + "f")[0] == b"old"
+        env.reopen(handle).discard()
         assert _names(env, folder) == ["f"]
 
     def test_a_discarded_upload_cannot_be_published(self, env: Env, folder: str) -> None:
