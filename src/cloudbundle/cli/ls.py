@@ -16,17 +16,27 @@ from cloudbundle.sizes import format_size
 @click.command("ls")
 @click.argument("path")
 @click.option("--checkpoints", is_flag=True, help="List the checkpoints in the folder PATH.")
+@click.option("--tree", is_flag=True, help="Show the object graph of a TF2 checkpoint.")
 @json_flag
 @storage_flag
-def command(path: str, checkpoints: bool, as_json: bool, storage_options: dict[str, Any]) -> None:
+def command(
+    path: str, checkpoints: bool, tree: bool, as_json: bool, storage_options: dict[str, Any]
+) -> None:
     """List the tensors of a checkpoint.
 
     \b
     Examples:
       cloudbundle ls s3://bucket/run/ckpt-900
       cloudbundle ls --checkpoints ./run
+      cloudbundle ls --tree ./saved_model
       cloudbundle ls --json -o token=anon gs://public-bucket/model.ckpt
     """
+    if tree and checkpoints:
+        raise click.UsageError("--tree shows one checkpoint, so it cannot go with --checkpoints.")
+    if tree:
+        from cloudbundle.cli.tree import print_tree  # a plain listing must start quickly
+
+        return print_tree(api.open(path, storage_options=storage_options), as_json)
     if checkpoints:
         return _list_checkpoints(path, as_json, storage_options)
     tensors = list(api.open(path, storage_options=storage_options).values())

@@ -78,10 +78,15 @@ class Graph:
         return reach({0} - self.optimizers, lambda n: set(self._children(n)) - self.optimizers)
 
     @cached_property
-    def strays(self) -> set[int]:
-        """Trained weights that only an optimizer reaches, as Keras 3 layers in a plain list are."""
+    def trained(self) -> set[int]:
+        """The weights that Keras 3 optimizers list, and so lend their keys to."""
         lists = {c.node for n in self.optimizers for c in self._edges(n) if c.name == _WEIGHTS}
-        return {weight for one in lists for weight in self._children(one)} - self.model
+        return {weight for one in lists for weight in self._children(one)}
+
+    @cached_property
+    def strays(self) -> set[int]:
+        """Weights that only an optimizer reaches, such as those of layers in a plain list."""
+        return self.trained - self.model
 
     def tensors_of(self, nodes: Collection[int]) -> set[str]:
         return {name for name, key in self.claims.items() if self.holders[key] in nodes}

@@ -1,0 +1,91 @@
+"""Writing a bundle whose tensors are all known beforehand, with every shard number in use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from cloudbundle.bundle.contents import Contents, Splitter
+from cloudbundle.bundle.values import Value
+from cloudbundle.engine.commit import Target
+from cloudbundle.engine.upload import Uploader, discard
+from cloudbundle.env.base import Env, Upload
+from cloudbundle.errors import naming
+from cloudbundle.format.entry import Entry, Header
+from cloudbundle.format.index import build_index
+from cloudbundle.format.keys import to_key
+from cloudbundle.format.metadata import with_metadata
+from cloudbundle.progress import Meter
+
+Values = dict[str, Value]
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    max_shard_size: int | None
+    overwrite: bool
+    durable: bool
+    chunk_checksums: bool
+    budget: int
+
+
+def split(values: Values, limit: int | None, at_least: int = 1) -> list[Values]:
+    """The tensors of each file, in order. There are `at_least` files if there are enough tensors."""
+    items, splitter = list(values.items()), Splitter(limit)
+    starts = {0} | {at for at, (_, value) in enumerate(items) if splitter.starts_file(value.size)}
+    spare = [at for at in range(len(items)) if at not in starts]
+    more = min(at_least - len(starts), len(spare))
+    starts.update(spare[(2 * n + 1) * len(spare) // (2 * more)] for n in range(more))
+    return [dict(items[start:stop]) for start, stop in pairwise([*sorted(starts), len(items)])]
+
+
+class BundleExport:
+    """Making one looks at the target and lays out the files. Nothing changes before `write`."""
+
+    def __init__(self, env: Env, prefix: str, values: Values, options: ExportOptions) -> None:
+        self.path = prefix
+        self._options = options
+        self._target = Target.begin(
+            env, prefix, overwrite=options.overwrite, durable=options.durable
+        )
+        # New files take an N above the old ones'. On a disk the commit then renumbers them. On a
+        # bucket it cannot, so the tensors are spread over all N.
+        count = self._target.claim.count(1) if env.remote else 1
+        self.files = split(values, options.max_shard_size, count)
+        self.unused_shards = max(count - len(self.files), 0)
+        self._target.claim.count(len(self.files))  # refuses too many
+
+    def write(self, metadata: Mapping[str, str], meter: Meter) -> None:
+        entries: dict[bytes, Entry] = {}
+        uploads: list[Upload] = []
+        try:
+            for shard, values in enumerate(self.files):
+                path = self._target.data_path(shard, len(self.files))
+                size, durable = sum(v.size for v in values.values()), self._options.durable
+                uploads.append(self._target.env.open_write(path, size_hint=size, durable=durable))
+                written = self._fill(uploads[-1], values, meter)
+                entries.update((key, entry._replace(shard=shard)) for key, entry in written.items())
+            if metadata and entries:
+                entries[min(entries)] = with_metadata(entries[min(entries)], metadata)
+            self._target.commit(uploads, lambda count: build_index(Header(count), entries))
+        finally:
+            discard(self._target.env, uploads)
+
+    def _fill(self, upload: Upload, values: Values, meter: Meter) -> dict[bytes, Entry]:
+        uploader = Uploader(self._target.env, self._options.budget, meter)
+        try:
+            contents = Contents(
+                uploader,
+                lambda _: upload,
+                alignment=1,
+                max_shard_size=None,
+                chunk_checksums=self._options.chunk_checksums,
+                budget=self._options.budget,
+            )
+            for name, value in values.items():
+                with naming(self.path):
+                    contents.add(to_key(name), value)
+            return contents.finish()[0]
+        finally:
+            uploader.stop()
