@@ -11,6 +11,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import cloudbundle as cb
+from cloudbundle.format.graph import GRAPH_KEY, Graph
+from cloudbundle.format.graph_edit import rewrite
 from tests.fuzz import forge
 from tests.fuzz.forge import Forge, field
 from tests.fuzz.lies import forged
@@ -25,7 +27,7 @@ _STYLES = st.fixed_dictionaries(
 def same(a, b):
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    return a.tolist() == b.tolist() if a.dtype == object else a.tobytes() == b.tobytes()
+    return list(a.flat) == list(b.flat) if a.dtype == object else a.tobytes() == b.tobytes()
 
 
 def attempt(function, *arguments, **options):
@@ -215,4 +217,44 @@ def state(draw, folder):
         assert same(found[0], forge.cut(_WEIGHTS, extents))
 
 
-TARGETS = {f.__name__: f for f in (index, v1, strings, variants, safetensors, state)}
+_LABELS = st.sampled_from(
+    [b"a", b"b", b"a.Sb", b"", b"iter", b"decay", b"_trainable_variables", b"\x1b", b"x" * 600]
+)
+_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+def graph(draw, folder):
+    """Edges lead anywhere, so cycles, shared objects and unreachable ones are all common."""
+    count = draw(st.integers(1, 7))
+    node = st.integers(0, count - 1)
+    children = [draw(st.dictionaries(_LABELS, node, max_size=3)) for _ in range(count)]
+    paths = {0: ""}
+    for parent, edges in enumerate(children):
+        for label, child in edges.items():
+            paths.setdefault(child, f"{paths.get(parent, '')}/{label.decode()}".lstrip("/"))
+    keys = {n: paths.get(n, f"lost{n}") + _VALUE for n in draw(st.sets(node))}
+    slots = draw(st.dictionaries(node, st.lists(st.tuples(node, _LABELS, node), max_size=2)))
+    nodes = [(children[n], keys.get(n, "").encode(), slots.get(n, ())) for n in range(count)]
+    data, honest = forged(draw, lambda f: f.graph(nodes))
+    stored = sorted({key + draw(st.sampled_from(["", "", "-keys"])) for key in keys.values()})
+    tensors = {name.encode(): _WEIGHTS for name in stored}
+    forge.write(folder, Forge().bundle({**tensors, GRAPH_KEY.encode(): forge.objects([data], ())}))
+
+    parsed = attempt(Graph, data, stored)
+    assert parsed or not honest
+    if not parsed:
+        return
+    assert parsed.readable_names().keys() | parsed.optimizer_state() <= set(stored)
+    drawn = [name for row in parsed.tree() for name in row.tensors]
+    assert len(drawn) == len(set(drawn))
+    names = {}
+    for name in stored:
+        new = draw(st.sampled_from([name, name, None, "b/" + name, name.replace("a", "b", 1)]))
+        if new is not None and new not in names.values():
+            names[name] = new
+    without = parsed.idle_optimizers() if draw(st.booleans()) else ()
+    if (rewritten := attempt(rewrite, parsed, names, without)) is not None:
+        list(Graph(rewritten, names.values()).tree())
+
+
+TARGETS = {f.__name__: f for f in (index, v1, strings, variants, safetensors, state, graph)}

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
+from cloudbundle.bundle.claims import check_claims, partial_cost
 from cloudbundle.bundle.diagnose import Diagnosis
 from cloudbundle.bundle.source import Piece, Source
 from cloudbundle.dtypes import Array, as_bytes, swap_bytes
@@ -21,7 +22,6 @@ from cloudbundle.errors import (
     InvalidArgumentError,
     NotFoundError,
     TruncatedError,
-    UnsupportedError,
     naming,
 )
 from cloudbundle.format.chunks import chunks_of
@@ -29,14 +29,10 @@ from cloudbundle.format.entry import Entry
 from cloudbundle.plan.ranges import Span, selected_ranges
 from cloudbundle.progress import Meter, Progress
 from cloudbundle.region import Box, Selection, clip, flat_boxes, shape_of, to_key
-from cloudbundle.sizes import MIB
 
 Verify: TypeAlias = Literal["auto", "always", "never"]
 Want: TypeAlias = tuple[str, Entry, Selection | None, Array | None]
 """A tensor's name and entry, the elements wanted (None for all), and the array to fill, if any."""
-
-_ON_TRUST = 8 * MIB  # more is allocated only once the files are known to be that large
-_MAX_REUSE = 16  # entries may share bytes, but a small file must not fill the memory that way
 
 
 class _Packed(NamedTuple):
@@ -86,6 +82,7 @@ class Reading:
         self._spans: list[Span] = []
         self._packed: dict[tuple[int, int, int], list[_Packed]] = {}
         self._unchecked: set[int] = set()
+        self._only_checked: list[Entry] = []
 
     def add(self, wants: Sequence[Want]) -> list[Array]:
         sliced = {
@@ -93,7 +90,7 @@ class Reading:
             for number, (name, entry, selection, _) in enumerate(wants)
             if entry.slices
         }
-        self._check_claims(wants, sliced)
+        self._check_claims(*self._claims(wants, sliced))
         simple = self._stored.format == "v2" and not self._swap and self._verify != "never"
         arrays: list[Array] = []
         spans, empty, new = self._spans, np.empty, tuple.__new__
@@ -123,16 +120,18 @@ class Reading:
 
     def add_check(self, name: str, piece: Entry) -> None:
         """Have a piece checked, as finely as its checksums allow, without keeping its values."""
+        self._only_checked.append(piece)
         if self._stored.is_packed(piece):
             piece.dtype.numpy  # noqa: B018 (an unknown type raises here, not amid the others)
             self._packed.setdefault(piece[2:5], []).append(_Packed(name, piece, None))
-        elif chunks := chunks_of(piece):
+        elif (chunks := chunks_of(piece)) and chunks.add_up_to(piece):
             self._add_chunks(name, piece, range(0, piece.size, chunks.size), chunks.crcs, None)
         elif piece.size:
             self._spans.append(Span(piece.shard, piece.offset, piece.size, piece.crc, None, name))
 
     def run(self, progress: Progress | None = None) -> list[Span]:
         """Fetch everything, and return the spans that are damaged."""
+        self._check_claims(self._only_checked, sum([piece.size for piece in self._only_checked]))
         total = sum([span.size for span in self._spans]) + sum(key[2] for key in self._packed)
         meter, spans, bad = Meter(progress, total), self._spans, []
         for batch in self._batches():
@@ -159,33 +158,23 @@ class Reading:
                 return problem
         return type(error)(error.message, path=error.path)
 
-    def _check_claims(self, wants: Sequence[Want], sliced: dict[int, list[Piece]]) -> None:
-        if self._stored.format != "v2":  # the others were checked when they were opened
-            return
-        pieces = [entry for _, entry, selection, _ in wants if selection is None]
-        pieces += [p for n, found in sliced.items() if wants[n][2] is None for _, p in found]
-        partial_reads = [(n, want) for n, want in enumerate(wants) if want[2] is not None]
-        claimed = sum([piece.size for piece in pieces])
-        for number, (_, entry, selection, _) in partial_reads:
-            touched = [p for _, p in sliced[number]] if entry.slices else [entry]
+    def _claims(
+        self, wants: Sequence[Want], sliced: dict[int, list[Piece]]
+    ) -> tuple[list[Entry], int]:
+        """The pieces that the wants touch, and the bytes that reading them may cost."""
+        pieces: list[Entry] = []
+        spared = 0
+        for number, (_, entry, selection, _) in enumerate(wants):
+            touched = [piece for _, piece in sliced[number]] if entry.slices else [entry]
             pieces += touched
-            if entry.dtype.itemsize and self._verify != "always":
-                claimed += math.prod(shape_of(selection or ())) * entry.dtype.itemsize
-            else:
-                claimed += sum(piece.size for piece in touched)
-        if claimed <= _ON_TRUST:
-            return
-        pieces = [piece for piece in pieces if piece.size and not piece.slices]
-        files = self._stored.files.infos({piece.shard for piece in pieces})
-        for piece in pieces:
-            if piece.offset + piece.size > files[piece.shard].size:
-                raise TruncatedError("the file is too short.", path=files[piece.shard].path)
-        named_once = not partial_reads and len({want[0] for want in wants}) == len(wants)
-        if claimed > _MAX_REUSE * sum(file.size for file in files.values()) and named_once:
-            raise UnsupportedError(
-                f"its tensors use the same stored bytes over {_MAX_REUSE} times, for {claimed} "
-                "bytes in all. Read fewer at a time."
-            )
+            if selection is not None and entry.dtype.itemsize and self._verify != "always":
+                whole = sum(piece.size for piece in touched)
+                spared += max(whole - partial_cost(selection, entry.dtype.itemsize), 0)
+        return pieces, sum([piece.size for piece in pieces]) - spared
+
+    def _check_claims(self, pieces: Sequence[Entry], cost: int) -> None:
+        if self._stored.format == "v2":  # the others were checked when they were opened
+            check_claims(self._stored.files, pieces, cost)
 
     def _add_piece(self, name: str, piece: Entry, inside: Selection, out: Array) -> None:
         checked = self._verify != "never"

@@ -55,7 +55,7 @@ class V1Source(Source):
         if self._all is None:
             entry = self._joined(to_key(name))
             with naming(self.stored.path, name):
-                if entry and _stored_elements(entry) >= math.prod(entry.shape):
+                if entry and v1.stored_elements(entry) >= math.prod(entry.shape):
                     return entry
         return self._everything().get(name)
 
@@ -133,13 +133,9 @@ class V1Source(Source):
             if directory.handles:
                 rows = read(directory.handles[0], partial(directory.read_block, 0))
             header, catalog = v1.read_catalog(rows, self._count)
-            if sum(map(_stored_elements, catalog.values())) > size * block.MAX_SNAPPY_RATIO:
+            if v1.least_size(catalog) > size:
                 raise CorruptError(f"it lists more values than {size} bytes can hold. {AGAIN}")
             return _Shard(header, directory, catalog)
 
         fetch_tail = partial(self._files.read, number, size - tail_size, tail_size)
         return decode_fetched(self._files.env, fetch_tail, decode)
-
-
-def _stored_elements(parent: Entry) -> int:
-    return sum(math.prod(box_of(extents, parent.shape).shape) for extents in parent.slices)

@@ -7,18 +7,26 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from cloudbundle.crc import crc32c
+from cloudbundle.crc import combine, crc32c
 from cloudbundle.dtypes import Array
 from cloudbundle.format import wire
 from cloudbundle.format.entry import Entry
 from cloudbundle.sizes import KIB, MIB
 
 _VERSION = 1
+_SIZES = range(KIB, 16 * MIB + 1)
 
 
 class Chunks(NamedTuple):
     size: int
     crcs: Array
+
+    def add_up_to(self, entry: Entry) -> bool:
+        """Whether bytes that match every chunk also match the entry's own CRC."""
+        whole = 0
+        for start, crc in zip(range(0, entry.size, self.size), self.crcs.tolist(), strict=True):
+            whole = combine(whole, crc, min(self.size, entry.size - start))
+        return whole == entry.crc
 
 
 def chunks_of(entry: Entry) -> Chunks | None:
@@ -30,7 +38,7 @@ def chunks_of(entry: Entry) -> Chunks | None:
     except DecodeError:
         return None
     size = message.chunk_size
-    if message.version != _VERSION or not KIB <= size <= 1 << 40 or size % entry.dtype.itemsize:
+    if message.version != _VERSION or size not in _SIZES or size % entry.dtype.itemsize:
         return None
     if len(message.crcs) != 4 * -(-entry.size // size):
         return None

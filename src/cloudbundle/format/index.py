@@ -15,7 +15,7 @@ from cloudbundle.format.entry import (
     encode_entry,
     encode_header,
 )
-from cloudbundle.format.keys import parent_of, slice_key, to_key, to_name
+from cloudbundle.format.keys import slice_key, slice_suffix, split_slice_key, to_key, to_name
 from cloudbundle.format.messages import AGAIN, box_of
 from cloudbundle.region import Box
 
@@ -36,7 +36,7 @@ class Index:
             raise CorruptError(f"the table has no header, so it is no bundle's index. {AGAIN}")
         self.header, self.run = decode_header(self._first.value(0))
         self._blocks: dict[int, dict[str, Entry]] = {}
-        self._slice_keys: dict[bytes, set[bytes]] = {}
+        self._suffixes: dict[bytes, set[bytes]] = {}
 
     def check(self) -> None:
         """Raise unless every block, needed or not, matches its checksum."""
@@ -66,13 +66,13 @@ class Index:
         return {to_key(name): entry for entries in blocks for name, entry in entries.items()}
 
     def pieces(self, key: bytes, parent: Entry) -> list[tuple[Box, Entry]]:
-        pieces = []
-        for extents in parent.slices:
+        pieces = {}
+        for extents in dict.fromkeys(parent.slices):  # a repeat must not cost a long key again
             box, entry = box_of(extents, parent.shape), self._row(slice_key(key, extents))
             if not entry or entry.slices or entry[:2] != (parent.dtype, box.shape):
                 raise CorruptError(f"the index lacks a fitting entry for slice {box}. {AGAIN}")
-            pieces.append((box, entry))
-        return pieces
+            pieces[extents] = box, entry
+        return [pieces[extents] for extents in parent.slices]
 
     def _row(self, key: bytes) -> Entry | None:
         number = self._directory.block_for(key)
@@ -81,15 +81,14 @@ class Index:
         return self._block(number).get(to_name(key))
 
     def _is_slice(self, key: bytes) -> bool:
-        parent = parent_of(key)
-        if parent is None:
+        parts = split_slice_key(key)
+        if parts is None:
             return False
-        if parent not in self._slice_keys:
+        parent, suffix = parts
+        if parent not in self._suffixes:
             entry = self._row(parent)
-            self._slice_keys[parent] = (
-                {slice_key(parent, e) for e in entry.slices} if entry else set()
-            )
-        return key in self._slice_keys[parent]
+            self._suffixes[parent] = set(map(slice_suffix, entry.slices if entry else ()))
+        return suffix in self._suffixes[parent]
 
     def _rows(self, number: int) -> block.Rows:
         return self._directory.read_block(number, self._directory.handles[number].cut(self.data))

@@ -28,14 +28,24 @@ def to_key(name: str | bytes) -> bytes:
 def slice_key(key: bytes, extents: Extents) -> bytes:
     """In TensorFlow's order-preserving code: a zero, the name, the rank, then each extent."""
     name = re.sub(rb"[\0\xff]", lambda match: _ESCAPES[match[0]], key)
+    return b"\0" + name + b"\0\x01" + slice_suffix(extents)
+
+
+def slice_suffix(extents: Extents) -> bytes:
+    """What follows the name in a slice's key."""
     rank = bytes([1, len(extents)]) if extents else b"\0"
-    return b"".join([b"\0", name, b"\0\x01", rank, *(_signed(n) for e in extents for n in e)])
+    return rank + b"".join([_signed(n) for extent in extents for n in extent])
+
+
+def split_slice_key(key: bytes) -> tuple[bytes, bytes] | None:
+    """The tensor's key and the suffix, if this has the form of a slice's key."""
+    match = _SLICE_NAME.match(key)
+    return (re.sub(rb"(?s)([\0\xff]).", rb"\1", match[1]), key[match.end() :]) if match else None
 
 
 def parent_of(key: bytes) -> bytes | None:
-    """The key of the tensor to which this one would belong, if it has a slice key's form."""
-    match = _SLICE_NAME.match(key)
-    return re.sub(rb"(?s)([\0\xff]).", rb"\1", match[1]) if match else None
+    parts = split_slice_key(key)
+    return parts[0] if parts else None
 
 
 def _signed(value: int) -> bytes:

@@ -31,9 +31,13 @@ def parse(kind: type[M], data: bytes | memoryview, what: str) -> M:
         raise CorruptError(f"{what} is malformed. {AGAIN}") from error
 
 
+def _check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise UnsupportedError(f"a tensor has {rank} axes; NumPy's limit is {MAX_RANK}.")
+
+
 def check_shape(shape: Shape) -> Shape:
-    if len(shape) > MAX_RANK:
-        raise UnsupportedError(f"a tensor has {len(shape)} axes; NumPy's limit is {MAX_RANK}.")
+    _check_rank(len(shape))
     if any(n < 0 for n in shape) or math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise CorruptError(f"the shape {list(shape)} is impossible. {AGAIN}")
     return shape
@@ -50,6 +54,7 @@ def shape_message(shape: Shape) -> wire.Shape:
 
 
 def read_extents(message: wire.Extents) -> Extents:
+    _check_rank(len(message.extents))
     return tuple((e.start, e.length if e.HasField("length") else WHOLE) for e in message.extents)
 
 

@@ -73,10 +73,10 @@ def read_header(
 
 def _entry(name: str, field: Any, shard: int, base: int) -> Entry:
     match field:
-        case {"dtype": str(code), "shape": [*dims], "data_offsets": [int(start), int(stop)]}:
+        case {"dtype": str(code), "shape": [*dims], "data_offsets": [start, stop]}:
             if code not in _DTYPES:
                 raise UnsupportedError(f"the type {code!r} has no TensorFlow form.", tensor=name)
-            if all(type(n) is int for n in dims):
+            if all(type(n) is int and abs(n) < 1 << 64 for n in (*dims, start, stop)):
                 dtype, shape = _DTYPES[code], check_shape(tuple(dims))
                 if stop - start == math.prod(shape) * dtype.itemsize:
                     return Entry(dtype, shape, shard, base + start, stop - start)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cloudbundle import dtypes
 from cloudbundle.dtypes import Array
@@ -13,7 +13,7 @@ from cloudbundle.format import block, messages, wire
 from cloudbundle.format.entry import Entry, Header, header_of
 from cloudbundle.format.keys import to_name
 from cloudbundle.format.messages import AGAIN
-from cloudbundle.format.values import listed_values
+from cloudbundle.format.values import least_width, listed_values
 
 
 def read_catalog(rows: block.Rows, num_shards: int) -> tuple[Header, dict[bytes, Entry]]:
@@ -28,14 +28,27 @@ def read_catalog(rows: block.Rows, num_shards: int) -> tuple[Header, dict[bytes,
     header = header_of(num_shards, row.catalog.version)
     tensors = {}
     for tensor in row.catalog.tensors:
-        if tensor.name in tensors or not tensor.slices:
+        slices = tuple(map(messages.read_extents, tensor.slices))
+        if tensor.name in tensors or not slices or len(set(slices)) < len(slices):
             raise CorruptError(
                 f"it is listed twice, or with no data. {AGAIN}", tensor=to_name(tensor.name)
             )
-        slices = tuple(map(messages.read_extents, tensor.slices))
         dtype, shape = dtypes.from_number(tensor.dtype), messages.read_shape(tensor.shape)
         tensors[tensor.name] = Entry(dtype, shape, slices=slices)
     return header, tensors
+
+
+def stored_elements(parent: Entry) -> int:
+    return sum(math.prod(messages.box_of(e, parent.shape).shape) for e in parent.slices)
+
+
+def least_size(catalog: Mapping[bytes, Entry]) -> int:
+    """The fewest bytes that hold these slices. Each row repeats its tensor's name."""
+    plain = sum(
+        stored_elements(entry) * least_width(entry.dtype) + len(entry.slices) * len(key)
+        for key, entry in catalog.items()
+    )
+    return plain // block.MAX_SNAPPY_RATIO
 
 
 def unpack(raw: Array, pieces: Sequence[Entry], check: bool) -> list[Array]:

@@ -28,6 +28,11 @@ _VARINT_FIELDS = {
 }
 
 
+def least_width(dtype: DType) -> int:
+    """The fewest bytes that an element takes in a list."""
+    return dtype.itemsize if dtype.name in _RAW_FIELDS else 1
+
+
 def listed_values(message: wire.Values, dtype: DType) -> Array:
     """A flat array of the elements in the list that belongs to the type."""
     if dtype is dtypes.STRING:

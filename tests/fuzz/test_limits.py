@@ -1,0 +1,73 @@
+"""A small file never causes a large allocation, or work without end."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from crc32c import crc32c
+
+import cloudbundle as cb
+from tests.fuzz import forge
+from tests.fuzz.bombs import BOMBS, MIB, F
+from tests.fuzz.forge import FLOAT32, UINT8, field
+from tests.support import require
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    require(sys.platform == "linux", "needs Linux, to cap the memory")
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.fuzz.bombs", tmp_path_factory.mktemp("bombs")],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr
+    return dict(map(json.loads, done.stdout.splitlines()))
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_huge_claims_end_within_a_memory_cap(outcomes, name):
+    assert {call: end for call, end in outcomes[name].items() if end.startswith("escaped")} == {}
+    assert outcomes[name]["load"] == BOMBS[name][1]
+
+
+def shared(folder, count):
+    data = bytes(range(256)) * (MIB // 256)
+    entry = F.entry(UINT8, (MIB,), size=MIB, crc=crc32c(data))
+    return forge.write(folder, F.raw_bundle({b"w%d" % n: entry for n in range(count)}, data))
+
+
+def test_bytes_may_be_used_sixteen_times(tmp_path):
+    path = shared(tmp_path, 16)
+    assert [array[-1] for array in cb.load(path).values()] == [255] * 16
+    assert cb.verify(path).ok
+
+
+def test_past_that_tensors_can_be_read_a_few_at_a_time(tmp_path):
+    path = shared(tmp_path, 17)
+    with pytest.raises(cb.UnsupportedError, match="Read fewer"):
+        cb.load(path)
+    assert len(cb.load(path, ["w0", "w16"])) == 2
+
+
+def test_a_caller_may_ask_for_one_tensor_many_times(tmp_path):
+    arrays = cb.restore_tensors(shared(tmp_path, 1), ["w0"] * 20, [""] * 20)
+    assert [array[-1] for array in arrays] == [255] * 20
+
+
+@pytest.mark.parametrize(("count", "allowed"), [(2**20, True), (2**21, False), (2**50, False)])
+def test_a_value_inside_a_variant_repeats_only_so_often(tmp_path, count, allowed):
+    message = F.variant([F.tensor(FLOAT32, (count,), field(5, np.float32(7).tobytes()))])
+    path = forge.write(tmp_path, F.bundle({}, variants=[(b"v", (), [message])]))
+    variant = cb.load(path)["v"][()]
+    if allowed:
+        assert np.array_equal(variant.tensors[0], np.full(count, 7))
+    else:
+        with pytest.raises(cb.UnsupportedError, match="repeats"):
+            variant.tensors  # noqa: B018
