@@ -2,6 +2,7 @@
 
     python scripts/dev.py test [PYTEST OPTIONS]    run the tests; --slow adds the long ones
     python scripts/dev.py example NAME [ARGS]      run examples/NAME.py
+    python scripts/dev.py benchmark [SECTIONS]     measure it beside its peers
     python scripts/dev.py setup                    only create or update the environment
 
 The environment is .venv in this checkout, or the folder that CLOUDBUNDLE_VENV names.
@@ -73,6 +74,10 @@ def main(command="", *arguments):
         run_python("-m", "pytest", "-n", "2", *arguments)
     elif command == "example":
         run_python(example_path(arguments[0] if arguments else ""), *arguments[1:])
+    elif command == "benchmark":
+        set_up()
+        run_step(PYTHON, "-m", "pip", "--disable-pip-version-check", "install", "-q", "matplotlib")
+        run_python("-m", "benchmarks", *arguments)
     elif command == "setup":
         set_up()
     elif command in ("-h", "--help"):

@@ -1,0 +1,28 @@
+"""Measure cloudbundle beside its peers, check what comes back, and print the tables. Linux only."""
+
+import argparse
+import os
+import platform
+from importlib import import_module
+
+import moto_fixtures
+from benchmarks import harness, peers, report
+
+SECTIONS = ("s3", "gcs", "local", "growth", "memory")
+
+parser = argparse.ArgumentParser("benchmark", description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"some of: {', '.join(SECTIONS)}")
+parser.add_argument("--chart", metavar="FILE", help="draw the speed-ups into this SVG or PNG file")
+parser.add_argument("--link", default=harness.HERE / "link.py", help="a relay to use for link.py")
+settings = parser.parse_args()
+if unknown := set(settings.sections) - set(SECTIONS):
+    parser.error(f"there is no section {min(unknown)!r}")
+
+if not moto_fixtures.find_minio():
+    os.environ["CLOUDBUNDLE_MINIO"] = peers.program("minio", "minio-server")
+moto_fixtures.loopback_environment()
+print(f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores")
+modules = [import_module(f"benchmarks.{name}") for name in settings.sections or SECTIONS]
+measured = {module.TITLE: module.measure(settings) for module in modules}
+if settings.chart:
+    report.draw(measured, settings.chart)

@@ -1,0 +1,16 @@
+"""Run a command, and print its time and peak memory.
+
+A child's peak starts from that of its parent, so this small process has to stand between.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+start = time.perf_counter()
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)
+_, status, usage = os.wait4(child.pid, 0)
+print(json.dumps({"seconds": time.perf_counter() - start, "rss_peak": usage.ru_maxrss * 1024}))
+sys.exit(os.waitstatus_to_exitcode(status))

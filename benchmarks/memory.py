@@ -1,0 +1,64 @@
+"""Peak memory on a 4 GB checkpoint that has a 2 GB tensor, with the default budget."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import moto_fixtures
+from benchmarks.harness import Worker, whole_process
+from benchmarks.report import megabytes, print_table, seconds
+
+TITLE = "Memory for 4 GB with a 2 GB tensor"
+_BUDGET = 256 << 20
+_SIZE = 4e9
+
+
+def measure(settings):
+    program, lines = Path(sys.executable).with_name("cloudbundle"), []
+
+    def note(work, figures, used, allowed):
+        missed = " (missed)" * (used > allowed)
+        lines.append([work, seconds(figures), megabytes(used), megabytes(allowed) + missed])
+
+    with (
+        moto_fixtures.minio_server() as server,
+        tempfile.TemporaryDirectory() as disk,
+        Worker() as worker,
+    ):
+        bucket = server.new_bucket()
+        ours = partial(worker, workload="large", options=server.storage_options)
+        saved = ours("ours.save", path=f"{bucket}/ckpt")
+        added = saved["rss_peak"] - saved["rss_before"]
+        note("`save` to S3, beyond the arrays", saved, added, _BUDGET + 200e6)
+        with Worker() as fresh:
+            loaded = fresh(
+                "ours.load", "large", path=f"{bucket}/ckpt", options=server.storage_options
+            )
+        note(
+            "`load` from S3, beyond the arrays", loaded, loaded["rss_peak"] - _SIZE, _BUDGET + 200e6
+        )
+        for work, command, source, target, dtype in (
+            ("`cp`, S3 to disk", "cp", f"{bucket}/ckpt", f"{disk}/ckpt", None),
+            ("`cp`, disk to S3", "cp", f"{disk}/ckpt", f"{bucket}/copy", None),
+            (
+                "`convert` to safetensors, in S3",
+                "convert",
+                f"{bucket}/ckpt",
+                f"{bucket}/m.safetensors",
+                None,
+            ),
+            (
+                "`convert` back with a cast, in S3",
+                "convert",
+                f"{bucket}/m.safetensors",
+                f"{bucket}/half",
+                "float16",
+            ),
+        ):
+            flags = ["-o", f"endpoint_url={server.endpoint}", *(["--cast", dtype] if dtype else [])]
+            figures = whole_process(program, command, *flags, source, target)
+            ours("ours.check", path=target, dtype=dtype)
+            note(work, figures, figures["rss_peak"], _BUDGET + 250e6)
+    print_table(TITLE, ["Work", "Time", "Peak RSS", "Limit"], lines)
+    return []

@@ -1,0 +1,36 @@
+"""Installing the peers, each in an environment of its own, when they are first needed."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+CACHE = Path.home() / ".cache" / "cloudbundle"
+
+
+def tensorflow():
+    return _python_with("tensorflow", "tensorflow-cpu")
+
+
+def tensorflow_for_s3():
+    """The last pair that speaks S3. It needs Python 3.12 or older."""
+    return _python_with("tensorflow-s3", "tensorflow-cpu==2.16.2", "tensorflow-io==0.37.1")
+
+
+def program(name, package=None):
+    """From conda-forge."""
+    home = CACHE / (package or name)
+    if not (home / "bin" / name).exists():
+        if not shutil.which("micromamba"):
+            sys.exit(f"The benchmarks need micromamba, to install {name} from conda-forge.")
+        create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
+        subprocess.run([*create, "--prefix", home, package or name], check=True, stdout=sys.stderr)
+    return str(home / "bin" / name)
+
+
+def _python_with(name, *requirements):
+    python = CACHE / name / "bin" / "python"
+    if not any((CACHE / name).glob("lib/*/site-packages/tensorflow")):
+        subprocess.run([sys.executable, "-m", "venv", CACHE / name], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+    return str(python)
