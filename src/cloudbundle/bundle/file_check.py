@@ -7,7 +7,8 @@ import numpy as np
 from cloudbundle.bundle.source import Stored
 from cloudbundle.crc import crc32c
 from cloudbundle.dtypes import Array
-from cloudbundle.errors import CorruptError
+from cloudbundle.errors import CorruptError, UnsupportedError
+from cloudbundle.format import block
 from cloudbundle.format.entry import Entry
 from cloudbundle.plan.ranges import Span
 
@@ -17,6 +18,8 @@ class FileCheck:
 
     def __init__(self, stored: Stored, residents: list[tuple[str, Entry]]) -> None:
         self.bad: list[Span] = []
+        self.complete = stored.format != "safetensors"
+        """False if some piece has no checksum, or none that we can compute."""
         self._stored = stored
         groups: dict[tuple[int, int, bool], list[tuple[str, Entry]]] = {}
         for name, piece in residents:
@@ -43,11 +46,15 @@ class FileCheck:
         failed = running.residents
         if not running.packed:
             failed = [(name, piece) for name, piece in failed if piece.crc != running.crc]
+        elif self._stored.format == "v1":
+            failed = [] if block.is_intact(memoryview(running.held)) else failed
         else:
             try:
                 raw = np.frombuffer(running.held, np.uint8)
                 self._stored.unpack(raw, [piece for _, piece in failed], True)
                 failed = []
+            except UnsupportedError:
+                failed, self.complete = [], False
             except CorruptError:
                 pass
         self.bad += [Span(*piece[2:6], None, name) for name, piece in failed]
