@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -30,7 +30,7 @@ from cloudbundle.threads import run_all
 
 
 def merge_bundles(
-    sources: Sequence[PathLike],
+    sources: Iterable[PathLike],
     target: PathLike,
     *,
     overwrite: bool = False,
@@ -44,9 +44,11 @@ def merge_bundles(
 ) -> None:
     """Join bundles into one, slices included. The inputs stay readable until the result is."""
     budget = parse_size(memory_budget, "memory_budget")
-    if isinstance(sources, str | bytes) or hasattr(sources, "__fspath__") or not sources:
+    is_list = isinstance(sources, Iterable) and not isinstance(sources, str | bytes)
+    places = [resolve(path, storage_options, env) for path in sources] if is_list else []
+    if not places:
         raise InvalidArgumentError("a merge needs a list of one or more sources.")
-    places = [resolve(path, storage_options, env) for path in sources]
+    durable = durable or delete_sources  # or a power cut could take the inputs and the result
     env, prefix = resolve(target, storage_options, env)
     goal = Target.begin(env, prefix, overwrite=overwrite, durable=durable)
     workers = env.settings.concurrency
@@ -109,5 +111,6 @@ def _open_input(will_delete: bool, place: tuple[Env, str]) -> V2Source:
 
 def _delete_input(source: V2Source) -> None:
     # An input that the merge has replaced is no longer at that version, however it was spelt.
-    stored = source.stored
-    delete_prefix(stored.files.env, stored.path, only_version=source.index_info.version)
+    # Its graph stays, since the result has no copy of that.
+    stored, version = source.stored, source.index_info.version
+    delete_prefix(stored.files.env, stored.path, only_version=version, keep_graph=True)

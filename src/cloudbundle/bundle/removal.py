@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from cloudbundle.bundle.folder import list_folder
-from cloudbundle.engine.survey import v1_files
+from cloudbundle.engine.survey import peek_index, v1_files
 from cloudbundle.env.base import Env
 from cloudbundle.errors import CheckpointNotFoundError, InvalidArgumentError, some_of
 from cloudbundle.format import names
 from cloudbundle.threads import run_all
 
 
-def delete_prefix(env: Env, prefix: str, *, only_version: str | None = None) -> bool:
+def delete_prefix(
+    env: Env, prefix: str, *, only_version: str | None = None, keep_graph: bool = False
+) -> bool:
     """Remove the checkpoint at exactly this prefix, even a broken one. Say whether any was there.
 
     With `only_version`, nothing is removed unless the index is still at that version.
+    `keep_graph` spares the `.meta` file.
     """
     index = prefix + names.INDEX
-    with env.lock(prefix):
+    with env.lock(prefix) as locked:
         files = list(env.list(prefix))
         versions = {file.path: file.version for file in files}
         if only_version not in (None, versions.get(index)):
@@ -27,9 +30,22 @@ def delete_prefix(env: Env, prefix: str, *, only_version: str | None = None) -> 
             return False
         if index in versions:  # first, so that no reader finds an index without its data
             env.delete(index)
-        paths += [prefix + names.META] if prefix + names.META in versions else []
+        if prefix + names.META in versions and not keep_graph:
+            paths.append(prefix + names.META)
         run_all(env.delete, paths, env.settings.concurrency)
+        if not locked and (version := _bereft_index(env, prefix, paths)):
+            delete_prefix(env, prefix, only_version=version, keep_graph=keep_graph)
     return True
+
+
+def _bereft_index(env: Env, prefix: str, deleted: list[str]) -> str | None:
+    """The version of an index that a save has written meanwhile, if we deleted its data.
+
+    A save that writes its index later than this look finds out by itself.
+    """
+    version, index = peek_index(env, prefix)
+    named = [p for p in deleted if index and names.data_count(prefix, p) == index.header.num_shards]
+    return None if all(map(env.exists, named)) else version
 
 
 def delete_checkpoint(env: Env, path: str) -> str:

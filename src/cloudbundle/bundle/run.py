@@ -9,6 +9,7 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import count
@@ -115,20 +116,23 @@ class Run:
         return chosen
 
     def clear(self, known: Iterable[ShardReceipt], files: Iterable[FileInfo] | None = None) -> None:
-        """Discard what any attempt has staged, then the records that lead to it."""
-        handles = {self.receipt_path(r.rank, r._attempt): r._handle for r in known}
+        """Discard what any attempt has staged, and the records."""
+        receipts = {self.receipt_path(r.rank, r._attempt): r for r in known}
+
+        def discard(receipt: ShardReceipt) -> None:
+            if receipt.path == self._prefix:  # in a copied folder it leads to the original's data
+                self._env.reopen(receipt._handle).discard()
 
         def clear_one(path: str) -> None:
-            try:
-                if path.startswith(self._stem + "receipt-"):
-                    self._env.reopen(handles.get(path) or self.receipt(path)._handle).discard()
-            except NotFoundError:
-                return
+            if path.startswith(self._stem + "receipt-") and path not in receipts:
+                with suppress(NotFoundError, CorruptError):
+                    discard(self.receipt(path))
             self._env.delete(path)
 
         def clear_all() -> None:
             paths = self.records(self._env.list(self._stem) if files is None else files)
-            tidy(self._env, [partial(clear_one, path) for path in paths])
+            steps = [partial(discard, receipt) for receipt in receipts.values()]
+            tidy(self._env, steps + [partial(clear_one, path) for path in paths])
 
         tidy(self._env, [clear_all])
 

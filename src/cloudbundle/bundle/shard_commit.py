@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from cloudbundle import threads
@@ -12,7 +13,7 @@ from cloudbundle.bundle.shard_writer import check_world_size, name_set
 from cloudbundle.engine.commit import Target, check_prefix, remove
 from cloudbundle.engine.survey import Survey
 from cloudbundle.engine.upload import tidy
-from cloudbundle.env.base import Env
+from cloudbundle.env.base import Env, FileInfo
 from cloudbundle.env.resolve import Options, PathLike, resolve
 from cloudbundle.errors import (
     AlreadyExistsError,
@@ -48,6 +49,8 @@ def commit_shards(
     receipts that workers leave in the store. `replicated` allows duplicates of further tensors.
     """
     env, prefix = resolve(path, storage_options, env)
+    if isinstance(receipts, ShardReceipt):
+        receipts = [receipts]
     given = None if receipts is None else list(receipts)
     if given is not None and not all(isinstance(receipt, ShardReceipt) for receipt in given):
         raise InvalidArgumentError("receipts must be those that write_shard gave.", path=prefix)
@@ -56,6 +59,8 @@ def commit_shards(
         world_size = given[0].world_size if world_size is None else world_size
     if run_id is None or world_size is None:
         raise InvalidArgumentError("give the receipts, or run_id and world_size.", path=prefix)
+    if not isinstance(timeout, int | float) or not timeout >= 0:
+        raise InvalidArgumentError(f"timeout is {timeout!r}. Give seconds.", path=prefix)
     commit = _Commit(
         env, check_prefix(prefix), run_id, check_world_size(world_size, prefix), durable
     )
@@ -81,29 +86,32 @@ class _Commit:
             survey = self._wait(survey, timeout, overwrite)
         if self._run.is_committed(survey):
             return self._finish_tidying(survey)
-        survey.claim(overwrite)
+        if not given or given[0]._claim.version == survey.version:
+            survey.claim(overwrite)  # this refusal keeps the shards, for a commit that may replace
         try:
-            receipts = self._choose(given, survey)
-            self._publish(receipts, survey, shared)
+            receipts, files = self._publish(self._choose(given, survey), survey, shared)
         except (AlreadyExistsError, ChangedError, NotFoundError) as error:
             survey = Survey.take(self._env, self._prefix)
             if self._run.is_committed(survey):  # by another committer of the same run
-                return None
+                return self._finish_tidying(survey)
             self._run.clear(given or [], survey.files)  # this run can never be committed now
             if isinstance(error, NotFoundError):
                 raise NotFoundError(
                     f"staged data of the run {self._run_id!r} is gone. Run the workers again."
                 ) from error
             raise
-        return self._run.clear(receipts)
+        return self._run.clear(receipts, files)
 
     def _wait(self, survey: Survey, timeout: float, overwrite: bool) -> Survey:
-        give_up, pause = time.monotonic() + timeout, 0.02
+        give_up, pause, checked = time.monotonic() + timeout, 0.02, False
         while not self._run.is_committed(survey):
             survey.claim(overwrite)
-            left = give_up - time.monotonic()
-            if left <= 0 or not self._absent(self._run.posted(survey.files)):
+            left, posted = give_up - time.monotonic(), self._run.posted(survey.files)
+            if left <= 0 or not self._absent(posted):
                 break
+            if posted and not checked:  # a wrong world_size would have us wait in vain
+                with suppress(NotFoundError):
+                    checked = bool(self._fetch(posted[min(posted)][-1:]))
             threads.sleep(min(pause, left))
             pause = min(pause * 1.5, 2.0)
             survey = Survey.take(self._env, self._prefix, survey)
@@ -142,7 +150,10 @@ class _Commit:
                         f"{ours!r}. Commit the receipts of one save, at its own path."
                     )
 
-    def _publish(self, receipts: list[ShardReceipt], survey: Survey, shared: set[str]) -> None:
+    def _publish(
+        self, receipts: list[ShardReceipt], survey: Survey, shared: set[str]
+    ) -> tuple[list[ShardReceipt], list[FileInfo] | None]:
+        """The attempts that were committed, and what `Target.commit` gives."""
         entries, ranks = self._plan(receipts, shared)
         target = Target(self._env, survey, receipts[0]._claim, self._durable)
         if survey.version != target.claim.version or len({r._claim for r in receipts}) > 1:
@@ -151,7 +162,7 @@ class _Commit:
         if (elected := self._run.elect_attempts(attempts)) != attempts:
             receipts = self._fetch([self._run.receipt_path(*one) for one in enumerate(elected)])
             entries, ranks = self._plan(receipts, shared)
-        target.commit(
+        return receipts, target.commit(
             [self._env.reopen(receipts[rank]._handle) for rank in ranks],
             lambda count: build_index(Header(count), entries, self._run.mark),
             repeatable=True,

@@ -27,6 +27,8 @@ from cloudbundle.cli import common
 def command(path: str, **options: Any) -> None:
     """Make a checkpoint of the shards that workers have written.
 
+    It waits until every rank has called write_shard, copies nothing, and is safe to repeat.
+
     \b
     Example:
       cloudbundle commit s3://bucket/run/ckpt-900 --run-id job-7 --world-size 8

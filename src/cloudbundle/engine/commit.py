@@ -14,7 +14,7 @@ from cloudbundle.engine.files import DataFiles
 from cloudbundle.engine.survey import Claim, Survey, occupied_error, peek_index
 from cloudbundle.engine.transfer import stage_file
 from cloudbundle.engine.upload import discard, tidy
-from cloudbundle.env.base import Env, Upload
+from cloudbundle.env.base import Env, FileInfo, Upload
 from cloudbundle.errors import (
     AlreadyExistsError,
     ChangedError,
@@ -54,19 +54,47 @@ class Target:
 
     def commit(
         self, uploads: Sequence[Upload], build_index: BuildIndex, *, repeatable: bool = False
-    ) -> None:
+    ) -> list[FileInfo] | None:
         """Make the uploads shards 0, 1, ... of the checkpoint. The caller discards them after.
 
         If `repeatable`, another process may be publishing the same uploads now or later, so a
-        failure takes back nothing that it could still need.
+        failure takes back nothing that it could still need. Gives the prefix's files as they
+        were just after the commit, if it had to list them.
         """
         with self.env.lock(self.prefix) as locked:
             target = self._resurveyed() if locked else self
             count = target.claim.count(len(uploads))
-            target._install(uploads, count, build_index(count), repeatable)
+            index = build_index(count)
+            target._install(uploads, count, index, repeatable)
+            if not locked:
+                return self._look_back(self._paths(len(uploads), count), count, index)
             cleared = remove(self.env, target.survey.superseded_by(count, locked))
-            if locked and cleared and count != len(uploads):
+            if cleared and count != len(uploads):
                 tidy(self.env, [partial(self._close_gaps, len(uploads), count, build_index)])
+            return None
+
+    def _paths(self, files: int, count: int) -> list[str]:
+        return [names.data_path(self.prefix, shard, count) for shard in range(files)]
+
+    def _look_back(self, paths: list[str], count: int, index: bytes) -> list[FileInfo] | None:
+        """Remove the old files, unless a rival or a delete has been here since we began."""
+        files: list[FileInfo] = []
+        if not tidy(self.env, [lambda: files.extend(self.env.list(self.prefix + "."))]):
+            return None
+        listed = {file.path for file in files}
+        missing = [path for path in paths if path not in listed]
+        if missing and not self.env.exists(missing[0]):
+            # A newer index explains it: then we were committed, and have been replaced.
+            _, live = peek_index(self.env, self.prefix)
+            if live and live.data == index:
+                self.env.delete(self.prefix + names.INDEX)
+                raise ChangedError(
+                    "its files were deleted while it was being saved. Save it again.",
+                    path=self.prefix,
+                )
+        elif self.prefix + names.INDEX in listed:
+            remove(self.env, replace(self.survey, files=files).superseded_by(count, locked=False))
+        return files
 
     def _resurveyed(self) -> Target:
         survey = Survey.take(self.env, self.prefix, self.survey)
@@ -77,7 +105,7 @@ class Target:
     def _install(
         self, uploads: Sequence[Upload], count: int, index: bytes, repeatable: bool
     ) -> None:
-        paths = [names.data_path(self.prefix, shard, count) for shard in range(len(uploads))]
+        paths = self._paths(len(uploads), count)
 
         def publish(shard: int) -> None:
             try:
@@ -122,11 +150,11 @@ class Target:
         )
 
     def _withdraw(self, paths: list[str], count: int, repeatable: bool) -> None:
-        version, live = peek_index(self.env, self.prefix)
-        if version == self.claim.version:
-            needed = repeatable
-        else:
-            needed = bool(live and live.header.num_shards == count)
+        _, live = peek_index(self.env, self.prefix)
+        live_count = live.header.num_shards if live else 0
+        # Once another committer of these uploads has withdrawn them, a rival may take their
+        # names. Only names below the live index's never come back.
+        needed = live_count <= count if repeatable else live_count == count
         # The first file keeps rivals away from this N, so it goes last.
         if not needed and remove(self.env, paths[1:]):
             self.env.delete(paths[0])

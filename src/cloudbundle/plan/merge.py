@@ -74,7 +74,7 @@ def plan_merge(
     if repeated:
         raise _repeated(repeated, owners)
     for key, extents in slices.items():
-        entries[key] = entries[key]._replace(slices=tuple(extents))
+        entries[key] = entries[key]._replace(slices=tuple(dict.fromkeys(extents)))
         with naming("", to_name(key)):
             check_slices(entries[key], allow_incomplete)
             if not all(slice_key(key, one) in entries for one in extents):
