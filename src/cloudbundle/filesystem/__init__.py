@@ -1,0 +1,5 @@
+"""`bundle://`: a checkpoint as a read-only fsspec tree of `.npy` files."""
+
+from cloudbundle.filesystem.tree import BundleFileSystem
+
+__all__ = ["BundleFileSystem"]
