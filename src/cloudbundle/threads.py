@@ -88,7 +88,8 @@ class Pool:
     def __init__(self, size: int) -> None:
         self._size = size
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        # Events, since Ctrl-C in `Thread.join` can mark a running thread as ended.
+        self._threads: dict[threading.Thread, threading.Event] = {}
         self._stop = threading.Event()
         self._stops = (*getattr(_current, "stops", ()), self._stop)
         self._clean_up = clean_up()
@@ -97,10 +98,11 @@ class Pool:
     def submit(self, task: Callable[[], object]) -> None:
         self.raise_if_failed()
         if len(self._threads) < self._size:
-            thread = threading.Thread(target=self._work, name="cloudbundle", daemon=True)
+            ended = threading.Event()
+            thread = threading.Thread(None, self._work, "cloudbundle", [ended], daemon=True)
             try:
                 thread.start()
-                self._threads.append(thread)
+                self._threads[thread] = ended
             except RuntimeError:  # Python is shutting down, or the process has too many threads
                 if not self._threads:
                     task()
@@ -136,14 +138,14 @@ class Pool:
         self._join()
 
     def _join(self) -> None:
-        for _ in self._threads:
-            self._tasks.put(None)
-        for thread in self._threads:
-            while thread.is_alive():
-                thread.join(POLL_SECONDS)  # a plain join would hide Ctrl-C on Windows
-        self._threads.clear()
+        self._tasks.put(None)
+        for thread, ended in self._threads.copy().items():
+            while thread.is_alive() and not ended.is_set():
+                ended.wait(POLL_SECONDS)  # a plain wait would hide Ctrl-C on Windows
+            thread.join()
 
-    def _work(self) -> None:
+    def _work(self, ended: threading.Event) -> None:
+        self._threads[threading.current_thread()] = ended  # Ctrl-C may have cut `submit` short
         _current.stops, _current.clean_up = self._stops, self._clean_up
         while task := self._tasks.get():
             try:
@@ -153,6 +155,8 @@ class Pool:
                 self._errors.append(error)
                 self._stop.set()
             del task  # it may hold a large buffer
+        self._tasks.put(None)  # for the next thread
+        ended.set()
 
 
 def run_all(function: Callable[[T], R], items: Iterable[T], workers: int) -> list[R]:

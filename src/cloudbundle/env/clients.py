@@ -52,7 +52,7 @@ class Client:
         chosen = {
             name: os.environ[name] for name in os.environ if name.upper().startswith(prefixes)
         }
-        key = cls, frozen(options), frozen(chosen)
+        key = frozen([cls, options, chosen])
         with threads.holding(_building):
             client = _cache[key] = _cache.pop(key, None) or cls(options)
             for oldest in [*_cache][:-MAX_CLIENTS]:

@@ -62,6 +62,10 @@ def missing_file(path: str | None = None) -> NotFoundError:
     return NotFoundError("no such file. Check the bucket and the path.", path=path)
 
 
+def garbled_credentials() -> CredentialsError:
+    return CredentialsError("the credentials hold a line break or a control character. Remove it.")
+
+
 def refusal(status: int, code: str = "", message: str = "", *, writing: bool = False) -> Exception:
     """The exception for an error reply. `code` is S3's name for the error."""
     said = " ".join(filter(None, [f"HTTP {status}", code, redact(message).rstrip(".")]))
@@ -111,6 +115,6 @@ def network_failure(error: BaseException) -> Exception:
     if isinstance(error, aiohttp.InvalidURL | aiohttp.TooManyRedirects):
         return StorageError("the address leads nowhere. Check the endpoint or the URL.")
     if isinstance(error, aiohttp.ClientConnectorError):
-        why = os.strerror(error.errno) if (error.errno or 0) > 1 else error.strerror
+        why = os.strerror(error.errno) if error.errno and error.errno > 1 else error.strerror
         return Transient(f"cannot connect to {error.host}:{error.port}: {why}", doubt=False)
     return Transient(f"the connection broke: {type(error).__name__}")

@@ -284,6 +284,5 @@ def _condition(expect: str | None) -> dict[str, str | None]:
 
 
 def _describe(path: str, item: dict[str, Any]) -> FileInfo:
-    return FileInfo(
-        path, int(item["size"]), timestamp(item.get("updated")), str(item["generation"])
-    )
+    size = int(item.get("size", 0))  # Google's testbench leaves a zero out
+    return FileInfo(path, size, timestamp(item.get("updated")), str(item["generation"]))

@@ -23,7 +23,7 @@ from cloudbundle.env.clients import (
     frozen,
     without_retries,
 )
-from cloudbundle.env.failures import CredentialsError, Transient, refusal
+from cloudbundle.env.failures import CredentialsError, Transient, garbled_credentials, refusal
 from cloudbundle.env.loop import Pulse
 from cloudbundle.env.redact import redact
 from cloudbundle.errors import AccessDeniedError, InvalidArgumentError
@@ -121,6 +121,8 @@ class GcsClient(Client):
             if not credentials.valid:
                 await self._renew()
             credentials.apply(headers)
+            if not all(value.isprintable() for value in headers.values()):
+                raise garbled_credentials()
         return headers
 
     async def _renew(self) -> None:
@@ -147,10 +149,11 @@ class GcsClient(Client):
             code = "BadDigest"
         failure = refusal(status, code, message, writing=writing)
         if isinstance(failure, AccessDeniedError):
-            if self._fs.credentials.credentials is None and not self._fs.credentials.token:
+            login = self._fs.credentials
+            if login.credentials is None and (status == 401 or not login.token):
                 failure = CredentialsError(
-                    "no Google credentials were found, and anonymous access was denied. Set "
-                    "GOOGLE_APPLICATION_CREDENTIALS, or run "
+                    "no Google credentials were found or given, and anonymous access was denied. "
+                    "Set GOOGLE_APPLICATION_CREDENTIALS, or run "
                     "`gcloud auth application-default login`."
                 )
             if isinstance(failure, CredentialsError):

@@ -142,7 +142,7 @@ class FsspecEnv(Env):
     def read_into(
         self, path: str, offset: int, buffers: Sequence[Buffer], *, version: str | None = None
     ) -> FileInfo:
-        views = [view.cast("B") for view in map(memoryview, buffers) if view.nbytes]
+        views = [memoryview(buffer).cast("B") for buffer in buffers if memoryview(buffer).nbytes]
         size = sum(map(len, views))
         changed = ChangedError("the file was replaced while it was being read.", path=path)
         with self.using(path) as (fs, name):
@@ -217,12 +217,20 @@ def _translated(path: str) -> Iterator[None]:
         yield
     except CloudBundleError:
         raise
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise NotFoundError("no such file. Check the path.", path=path) from None
-    except PermissionError:
-        raise AccessDeniedError("access denied. Check the permissions.", path=path) from None
-    except NotImplementedError:
-        raise UnsupportedError("this file system cannot do that.", path=path) from None
     except Exception as error:
-        message = f"{type(error).__name__}: {redact(error)}. Check the path and the options."
-        raise StorageError(message, path=path) from None
+        failure = _translate(error, path)
+        try:
+            raise failure from None
+        finally:
+            failure.__context__ = None  # error reporters look there all the same
+
+
+def _translate(error: Exception, path: str) -> CloudBundleError:
+    if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return NotFoundError("no such file. Check the path.", path=path)
+    if isinstance(error, PermissionError):
+        return AccessDeniedError("access denied. Check the permissions.", path=path)
+    if isinstance(error, NotImplementedError):
+        return UnsupportedError("this file system cannot do that.", path=path)
+    message = f"{type(error).__name__}: {redact(error)}. Check the path and the options."
+    return StorageError(message, path=path)

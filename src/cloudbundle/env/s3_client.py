@@ -20,7 +20,13 @@ from cloudbundle.env.clients import (
     frozen,
     without_retries,
 )
-from cloudbundle.env.failures import CredentialsError, Transient, network_failure, refusal
+from cloudbundle.env.failures import (
+    CredentialsError,
+    Transient,
+    garbled_credentials,
+    network_failure,
+    refusal,
+)
 from cloudbundle.env.loop import Pulse
 from cloudbundle.env.redact import redact
 from cloudbundle.errors import CloudBundleError, InvalidArgumentError
@@ -53,6 +59,7 @@ class S3Client(Client):
         fs, self._s3 = connect(lambda pulse: self._connect(options))
         meta = self._s3.meta
         meta.events.register("before-sign.s3", _send_at_once)
+        meta.events.register("before-send.s3", _check_login)
         self.identity = meta.endpoint_url.rstrip("/"), _credentials(fs)
 
         extra = {**fs.s3_additional_kwargs, **fs.req_kw}
@@ -91,6 +98,8 @@ class S3Client(Client):
             reply: dict[str, Any] = await getattr(self._s3, method)(**{**extra, **params})
         except (boto.BotoCoreError, boto.ClientError) as error:
             failure = self._translate(error, writing=method not in _READS)
+        except TypeError:
+            failure = InvalidArgumentError("a value in s3_additional_kwargs has the wrong type.")
         except (ResponseParserError, ArithmeticError, KeyError, RuntimeError, ValueError):
             failure = Transient("the reply cannot be understood")
         else:
@@ -133,6 +142,13 @@ class S3Client(Client):
 def _send_at_once(request: Any, **_: Any) -> None:
     """Waiting for "100 Continue" would cost each upload a round trip."""
     del request.headers["Expect"]
+
+
+def _check_login(request: Any, **_: Any) -> None:
+    """aiohttp would refuse such a header in a way that looks like a broken connection."""
+    for name in ("Authorization", "X-Amz-Security-Token"):
+        if not os.fsdecode(request.headers.get(name, "")).isprintable():  # bytes or str
+            raise garbled_credentials()
 
 
 def _credentials(fs: Any) -> Hashable:

@@ -89,7 +89,9 @@ class S3Upload(Upload):
         def copy_part(start: int) -> None:
             number, last = start // self.part_size, min(start + self.part_size, source.size) - 1
             # S3 refuses a range of a small source.
-            span = {"CopySourceRange": f"bytes={start}-{last}"} if len(starts) > 1 else {}
+            span: dict[str, Any] = {}
+            if len(starts) > 1:
+                span["CopySourceRange"] = f"bytes={start}-{last}"
             reply = self._env.call(
                 self._env.request(self._state.path, slow=True),
                 "upload_part_copy",

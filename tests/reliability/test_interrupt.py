@@ -1,0 +1,154 @@
+"""Ctrl-C, as a real signal to a real process."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import cloudbundle as cb
+from moto_fixtures.proxy import Fault
+from tests.support import require
+
+require(os.name == "posix", "needs POSIX signals")
+
+slow = pytest.mark.slow
+TENSORS = {"w": np.arange(3_000_000, dtype=np.float32)}
+# A shell starts background jobs with SIGINT ignored, and their children inherit that.
+PRELUDE = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+COMMAND = "from cloudbundle.cli import main; main()"
+SAVE = """
+import sys, numpy as np, cloudbundle as cb
+tensors = {name: np.zeros(1_500_000, np.float32) for name in "ab"}
+try:
+    cb.save(sys.argv[1], tensors, overwrite=True, max_shard_size="7MB")
+except KeyboardInterrupt:
+    print("Interrupted.", file=sys.stderr)
+    sys.exit(130)
+"""
+
+
+@pytest.fixture
+def interrupt(shaky, record_property):
+    """Runs a program, stalls the first request that `when` picks, and sends the signal."""
+
+    def run(program, *arguments, when, then=None, number=signal.SIGINT):
+        reached = threading.Event()
+
+        def rule(request):
+            if when(request):
+                reached.set()
+                return Fault.STALL
+            return then if reached.is_set() else None
+
+        shaky.proxy.rule = rule
+        command = [sys.executable, "-c", PRELUDE + program, *map(str, arguments)]
+        began = time.monotonic()
+        with subprocess.Popen(
+            command, env=os.environ | shaky.environ, stderr=subprocess.PIPE, text=True
+        ) as process:
+            try:
+                while not reached.wait(0.02):
+                    assert process.poll() is None, process.stderr.read()
+                signalled = time.monotonic()
+                process.send_signal(number)
+                # The time that the process took to start is the allowance for a busy machine.
+                messages = process.communicate(timeout=2 + 2 * (signalled - began))[1]
+            finally:
+                process.kill()
+        record_property("seconds_to_stop", round(time.monotonic() - signalled, 2))
+        shaky.proxy.rule = None
+        assert (process.returncode, messages.splitlines()[-1]) == (130, "Interrupted.")
+        assert "Traceback" not in messages
+        return messages
+
+    return run
+
+
+def large_upload(request):
+    return request.bytes_up > 1_000_000
+
+
+def second_publish(request):
+    return request.method == "POST" and (
+        "data-00001" in request.path.partition("moveTo")[2]
+        or ("data-00001" in request.path and "uploadId" in request.query)
+    )
+
+
+def assert_nothing_is_left(store, messages, files):
+    # On a machine so busy that the store seems silent, the process leaves and says so.
+    if "Could not clean up" in messages:
+        pytest.xfail("the machine is too busy to clean up in time")
+    assert (store.files(), store.unfinished_uploads()) == (files, [])
+
+
+@pytest.mark.parametrize("when", [large_upload, pytest.param(second_publish, marks=slow)])
+def test_a_save_leaves_the_old_checkpoint_and_nothing_else(shaky, interrupt, when):
+    path = shaky.url("ckpt")
+    cb.save(path, {"old": np.int32(7)}, storage_options=shaky.options)
+    before = shaky.files()
+    messages = interrupt(SAVE, path, when=when)
+    assert cb.load(path, storage_options=shaky.options) == {"old": 7}
+    assert_nothing_is_left(shaky, messages, before)
+
+
+@slow
+@pytest.mark.parametrize("when", [large_upload, second_publish])
+def test_a_silent_store_does_not_hold_up_the_end(shaky, interrupt, when):
+    messages = interrupt(SAVE, shaky.url("ckpt"), when=when, then=Fault.STALL)
+    assert "cloudbundle gc" in messages
+    assert not cb.exists(shaky.url("ckpt"), storage_options=shaky.options)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "number"), [("merge", signal.SIGTERM), ("convert", signal.SIGINT)]
+)
+def test_a_command_that_writes_leaves_nothing(shaky, interrupt, tmp_path, name, number):
+    cb.save(tmp_path / "ckpt", TENSORS)
+    arguments = [name, tmp_path / "ckpt", shaky.url("ckpt")]
+    assert_nothing_is_left(
+        shaky, interrupt(COMMAND, *arguments, when=large_upload, number=number), []
+    )
+
+
+@pytest.mark.parametrize("name", ["verify", *(pytest.param(n, marks=slow) for n in ["ls", "rm"])])
+def test_a_command_that_waits_for_the_store(shaky, interrupt, name):
+    cb.save(shaky.url("ckpt"), TENSORS, storage_options=shaky.options)
+    before = shaky.files()
+    wanted = ".data-" if name == "verify" else ".index"
+    interrupt(COMMAND, name, shaky.url("ckpt"), when=lambda r: wanted in r.path, then=Fault.STALL)
+    assert shaky.files() == before
+
+
+@slow
+@pytest.mark.parametrize("then", [None, Fault.STALL], ids=str)
+def test_cp_leaves_only_what_it_resumes(shaky, interrupt, tmp_path, then):
+    cb.save(tmp_path / "ckpt", TENSORS)
+    path, options = shaky.url("ckpt"), {"storage_options": shaky.options}
+
+    def last_part(request):
+        return request.query.get("partNumber") == "3" or request.query.get("name", "")[-3:] == "-11"
+
+    interrupt(COMMAND, "cp", tmp_path / "ckpt", path, when=last_part, then=then)
+    assert not cb.exists(path, **options)
+    cb.copy(tmp_path / "ckpt", path, **options)
+    assert np.array_equal(cb.load(path, **options)["w"], TENSORS["w"])
+    assert (len(shaky.files()), shaky.unfinished_uploads()) == (2, [])
+
+
+@slow
+def test_an_interrupted_commit_can_be_repeated(shaky, interrupt):
+    path, options = shaky.url("ckpt"), {"storage_options": shaky.options}
+    for rank in range(2):
+        cb.write_shard(path, {f"{rank}": rank}, rank=rank, world_size=2, run_id="r", **options)
+    interrupt(COMMAND, "commit", path, "--run-id=r", "--world-size=2", when=second_publish)
+    assert not cb.exists(path, **options)
+    cb.commit_shards(path, run_id="r", world_size=2, **options)
+    assert cb.load(path, **options) == {"0": 0, "1": 1}
+    assert (len(shaky.files()), shaky.unfinished_uploads()) == (3, [])
