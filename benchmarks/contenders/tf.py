@@ -15,7 +15,9 @@ def version(trial):
 
 
 def save(trial, path):
-    names, arrays = list(trial.tensors), list(trial.tensors.values())
+    names = list(trial.tensors)
+    # Numbers are TensorFlow's own tensors before the clock starts; strings come from NumPy.
+    arrays = [a if a.dtype == object else tf.constant(a) for a in trial.tensors.values()]
     with trial:
         tf.raw_ops.SaveV2(
             prefix=path, tensor_names=names, shape_and_slices=[""] * len(names), tensors=arrays

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, repeat
+from traceback import walk_stack
 
 import numpy as np
 
 from cloudbundle import dtypes
-from cloudbundle.bundle.values import Value, check_same_tensor, flat_bytes
+from cloudbundle.bundle.values import Prepared, Value, check_same_tensor, flat_bytes
+from cloudbundle.crc import crc32c
 from cloudbundle.engine.upload import Uploader
 from cloudbundle.env.base import Upload
 from cloudbundle.errors import ChangedError, InvalidArgumentError, MismatchError, naming, some_of
@@ -84,12 +88,38 @@ class Contents:
             key = slice_key(key, _extents(value))
         write = self._write_numbers if value.dtype.itemsize else self._write_objects
         size, crc, extra = write(value)
-        fields = (value.dtype, value.shape, self._shard, self._offset, size, crc, (), extra)
-        self._entries[key] = tuple.__new__(Entry, fields)
+        place = self._shard, self._offset
+        self._entries[key] = Entry(value.dtype, value.shape, *place, size, crc, extra=extra)
         self._offset += size
         while padding := min(-self._offset % self._alignment, MIB):
             self._uploader.write(memoryview(bytes(padding)))
             self._offset += padding
+
+    def add_small(self, batch: Prepared) -> bool:
+        """What `check` and `add` do, in bulk. Unless all are small plain arrays, it gives False."""
+        if self._alignment > 1 or self._splitter or self._chunk_checksums:
+            return False
+        plain = {
+            key: value
+            for key, values in batch
+            for value in values
+            if type(value.data) is np.ndarray and value.data.dtype is value.dtype.numpy and key
+        }
+        if len(plain) < len(batch) or not self._entries.keys().isdisjoint(plain):
+            return False
+        types, shapes, sizes, arrays, places = zip(*plain.values(), strict=True)
+        if sum(sizes) > MIB or any(places) or dtypes.VARIANT in types:
+            return False
+        copies = list(map(np.ndarray.tobytes, arrays))
+        if tuple(map(len, copies)) != sizes:
+            return False
+        offsets, crcs = accumulate(sizes, initial=self._offset), map(crc32c, copies)
+        rest = repeat(()), repeat(b"")
+        fields = zip(types, shapes, repeat(self._shard), offsets, sizes, crcs, *rest)
+        self._entries.update(zip(plain, map(tuple.__new__, repeat(Entry), fields), strict=True))
+        self._uploader.write(memoryview(b"".join(copies)))
+        self._offset += sum(sizes)
+        return True
 
     def finish(self) -> tuple[dict[bytes, Entry], list[Upload]]:
         for key, slices in self._slices.items():
@@ -100,12 +130,7 @@ class Contents:
         return self._entries, self._uploader.finish()
 
     def _write_numbers(self, value: Value) -> tuple[int, int, bytes]:
-        data, write = value.data, self._uploader.write
-        plain = isinstance(data, np.ndarray) and value.dtype.is_native and not self._chunk_checksums
-        if plain and data.dtype is value.dtype.numpy and value.size:  # type: ignore[union-attr]
-            view = memoryview(data)  # type: ignore[arg-type]
-            if view.c_contiguous and view.nbytes == value.size:  # the common case, kept short
-                return value.size, write(view.cast("B")), b""
+        write = self._uploader.write
         summer = ChunkSummer(value.size) if self._chunk_checksums and value.size else None
         size = crc = 0
         for view in flat_bytes(value, self._budget):
@@ -142,5 +167,11 @@ def warn_of_unjoinable(parents: Iterable[tuple[bytes, Entry]]) -> None:
             f"TensorFlow cannot join slices of {' or '.join(sorted(set(found.values())))}, so it "
             f"will not restore {some_of(found)} whole. cloudbundle will, and `cloudbundle "
             "convert` joins them.",
-            stacklevel=2,
+            stacklevel=_first_outside_frame(),
         )
+
+
+def _first_outside_frame() -> int:
+    """The `stacklevel` at which our caller's warning points at the user's own line."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1))]
+    return next((n for n, name in enumerate(modules, 1) if not name.startswith("cloudbundle.")), 1)

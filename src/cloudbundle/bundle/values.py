@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -60,6 +60,10 @@ class Value(NamedTuple):
     """For a slice: where it starts, and the full shape."""
 
 
+Prepared: TypeAlias = list[tuple[bytes, list[Value]]]
+"""Each tensor's key, and its pieces."""
+
+
 def prepare(given: Any) -> list[Value]:
     """The pieces to store for one name."""
     if type(given) is np.ndarray or not isinstance(given, Slice | list | tuple):
@@ -99,8 +103,8 @@ def _value(given: Any) -> Value:
             return Value(dtype, shape, size, lambda _: [from_torch(given)])
         given = to_array(given)
     dtype = dtypes.from_numpy(given.dtype)
-    if dtype.itemsize:
-        return Value(dtype, given.shape, given.nbytes, given)
+    if dtype.itemsize:  # Value(...) would take twice as long
+        return tuple.__new__(Value, (dtype, given.shape, given.nbytes, given, None))
     if variants.dtype_of(given) is dtypes.VARIANT:
         return Value(dtypes.VARIANT, given.shape, len(variants.encode(given)[0]), given)
     strings = Strings(given)

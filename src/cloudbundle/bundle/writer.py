@@ -6,11 +6,13 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from cloudbundle.bundle.contents import Contents, Splitter
-from cloudbundle.bundle.values import Value, prepare
+from cloudbundle.bundle.values import Prepared as Prepared
+from cloudbundle.bundle.values import prepare
 from cloudbundle.engine.commit import Target
 from cloudbundle.engine.upload import Uploader
 from cloudbundle.env.base import Env, Upload, temp_name
@@ -24,7 +26,7 @@ from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
 
 R = TypeVar("R")
 W = TypeVar("W", bound="Writer[Any]")
-Prepared = list[tuple[bytes, list[Value]]]
+_BATCH = 128
 
 
 class Writer(ABC, Generic[R]):
@@ -97,20 +99,27 @@ class Writer(ABC, Generic[R]):
     def _add_all(self, prepared: Prepared) -> None:
         with self._mutex:
             self._check_open()
-            key, writing = b"", False
-            try:
-                for key, values in prepared:
-                    writing = False
-                    self._contents.check(key, values)
-                    writing = True
-                    for value in values:
-                        self._contents.add(key, value)
-            except BaseException:
-                if writing:
-                    self._ended = "failed"
-                    self._clean_up()
-                with naming(self._target.prefix, to_name(key)):
-                    raise
+            for first in range(0, len(prepared), _BATCH):
+                batch = prepared[first : first + _BATCH]
+                with self._writing(None):
+                    if self._contents.add_small(batch):
+                        continue
+                for key, values in batch:
+                    with naming(self._target.prefix, to_name(key)):
+                        self._contents.check(key, values)
+                    with self._writing(to_name(key)):
+                        for value in values:
+                            self._contents.add(key, value)
+
+    @contextmanager
+    def _writing(self, tensor: str | None) -> Iterator[None]:
+        try:
+            with naming(self._target.prefix, tensor):
+                yield
+        except BaseException:
+            self._ended = "failed"
+            self._clean_up()
+            raise
 
     def _check_open(self) -> None:
         if self._ended:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -72,8 +73,9 @@ def plan_requests(spans: Sequence[Span], limit: int) -> list[Request]:
     requests: list[Request] = []
     run: list[Span] = []
     file = start = stop = -1
-    for span in sorted(spans, key=lambda span: span[:2]):
-        shard, offset, size = span[:3]
+    by_offset = sorted(spans, key=itemgetter(1))  # two sorts make no tuple for each key
+    for span in sorted(by_offset, key=itemgetter(0)):
+        shard, offset, size, _, _, _ = span
         if shard == file and 0 <= offset - stop <= MAX_GAP and offset + size - start <= limit:
             run.append(span)
             stop = offset + size
