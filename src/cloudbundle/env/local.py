@@ -13,7 +13,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from cloudbundle.env.base import ABSENT, Buffer, Env, FileInfo, Settings, Upload, temp_name
+from cloudbundle.env.base import (
+    ABSENT,
+    TEMP_PATTERN,
+    Buffer,
+    Env,
+    FileInfo,
+    Settings,
+    Upload,
+    temp_name,
+)
 from cloudbundle.env.folder_lock import lock_folder
 from cloudbundle.errors import (
     AccessDeniedError,
@@ -116,8 +125,12 @@ class LocalEnv(Env):
         return upload
 
     def reopen(self, handle: str) -> Upload:
-        temp, part_size, durable, finished = json.loads(handle)
-        return _LocalUpload(self, temp, part_size, durable, finished)
+        with suppress(ValueError, TypeError):
+            temp, part_size, durable, finished = json.loads(handle)
+            # Handles are read from stored records, which must not lead us to delete other files.
+            if re.search(TEMP_PATTERN + r"\Z", temp):
+                return _LocalUpload(self, temp, part_size, durable, finished)
+        raise InvalidArgumentError("this is not the handle of an upload to local disk.")
 
     def stage_copy(self, source: FileInfo, path: str, *, durable: bool = True) -> Upload:
         upload = _LocalUpload(self, _make_room(path, durable), 0, durable, finished=True)
