@@ -1,0 +1,160 @@
+"""Saving while the caller goes on."""
+
+from __future__ import annotations
+
+import concurrent.futures.thread  # the cloud clients need it, and it cannot load once Python exits
+import logging
+import os
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cloudbundle.bundle.values import Value, flat_bytes
+from cloudbundle.bundle.writer import Prepared, prepare_all, write_bundle
+from cloudbundle.engine.commit import check_prefix
+from cloudbundle.env.base import Env
+from cloudbundle.env.resolve import Options, PathLike, resolve
+from cloudbundle.errors import printable
+from cloudbundle.format.strings import Strings
+from cloudbundle.progress import Progress
+from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
+
+_log = logging.getLogger(__name__)
+_mutex = threading.Lock()
+_newest: weakref.WeakValueDictionary[str, _Save] = weakref.WeakValueDictionary()
+
+
+def save_async(
+    path: PathLike,
+    tensors: Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    durable: bool = True,
+    max_shard_size: int | str | None = None,
+    chunk_checksums: bool = False,
+    memory_budget: int | str = DEFAULT_BUDGET,
+    progress: Progress | None = None,
+    storage_options: Options = None,
+    env: Env | None = None,
+) -> Future[None]:
+    """Copy the values, then `save` them on another thread. Python waits for it before it exits.
+
+    Saves to one path happen in the order of the calls. A failure that nobody takes from the
+    future is logged.
+    """
+    env, prefix = resolve(path, storage_options, env)
+    budget = parse_size(memory_budget, "memory_budget")
+    write = partial(
+        write_bundle,
+        env,
+        check_prefix(prefix),
+        snapshot(prepare_all(tensors, prefix), budget),
+        overwrite=overwrite,
+        durable=durable,
+        max_shard_size=max_shard_size,
+        chunk_checksums=chunk_checksums,
+        memory_budget=budget,
+        progress=progress,
+    )
+    return start(prefix, write)
+
+
+def snapshot(prepared: Prepared, budget: int) -> Prepared:
+    """The same values, in memory that nobody else can change."""
+    return [(key, [_copied(value, budget) for value in values]) for key, values in prepared]
+
+
+def _copied(value: Value, budget: int) -> Value:
+    data = value.data
+    if isinstance(data, Strings):
+        return value
+    if not value.dtype.itemsize:
+        (array,) = data(budget) if callable(data) else [data]
+        return value._replace(data=array.copy())
+    copy, filled = np.empty(value.size, np.uint8), 0
+    for view in flat_bytes(value, budget):
+        copy[filled : filled + len(view)] = np.frombuffer(view, np.uint8)
+        filled += len(view)
+    return value._replace(data=copy[:filled].view(value.dtype.numpy).reshape(value.shape))
+
+
+def start(path: str, job: Callable[[], object]) -> Future[None]:
+    """Run the job after all that were started for this path."""
+    with _mutex:
+        save = _newest[path] = _Save(path, job, _newest.get(path))
+    # Once the main thread has ended, Python may be past the point where it waits for threads.
+    if threading.main_thread().is_alive():
+        try:
+            threading.Thread(target=save._run, name="cloudbundle-save", daemon=False).start()
+            return save
+        except RuntimeError:
+            pass
+    save._run()
+    if save._report:  # exit handlers may be over too
+        save._report()
+    return save
+
+
+class _Save(Future[None]):
+    def __init__(self, path: str, job: Callable[[], object], previous: _Save | None) -> None:
+        super().__init__()
+        self._path = path
+        self._jobs = [job]
+        self._previous = [previous] if previous else []
+        self._report: weakref.finalize[..., _Save] | None = None
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if self._report:
+            self._report.detach()
+        return error
+
+    def _run(self) -> None:
+        try:
+            concurrent.futures.wait(self._previous)
+            self._previous.clear()
+            if self.set_running_or_notify_cancel():
+                self._jobs.pop()()
+                self.set_result(None)
+        except BaseException as error:
+            _release_frames(error)
+            problem = f"{type(error).__name__}: {error}"
+            self._report = weakref.finalize(self, _report, self._path, problem, os.getpid())
+            self.set_exception(error)
+        finally:
+            self._jobs.clear()
+            del self  # the error refers to this frame, and the report waits for the future to go
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """A kept error must not keep the snapshot alive."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+def _report(path: str, problem: str, process: int) -> None:
+    if os.getpid() == process:
+        _log.error("The background save to %s failed. %s", printable(path), problem)
+
+
+def _start_afresh() -> None:
+    global _mutex
+    _mutex = threading.Lock()
+    _newest.clear()  # their threads did not come along
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
