@@ -94,7 +94,9 @@ class LocalEnv(Env):
     ) -> FileInfo:
         with _reading(path) as (descriptor, info):
             if version not in (None, info.version):
-                raise ChangedError("the file was replaced while it was being read.", path=path)
+                raise ChangedError(
+                    "the file was replaced after it was opened. Open it again.", path=path
+                )
             for first in range(0, len(buffers), _MAX_BUFFERS):
                 offset = _fill(descriptor, info, offset, buffers[first : first + _MAX_BUFFERS])
             return info
