@@ -124,9 +124,10 @@ class Reading:
         if self._stored.is_packed(piece):
             piece.dtype.numpy  # noqa: B018 (an unknown type raises here, not amid the others)
             self._packed.setdefault(piece[2:5], []).append(_Packed(name, piece, None))
-        elif (chunks := chunks_of(piece)) and chunks.add_up_to(piece):
+            return
+        if chunks := chunks_of(piece):
             self._add_chunks(name, piece, range(0, piece.size, chunks.size), chunks.crcs, None)
-        elif piece.size:
+        if piece.size and not (chunks and chunks.add_up_to(piece)):
             self._spans.append(Span(piece.shard, piece.offset, piece.size, piece.crc, None, name))
 
     def run(self, progress: Progress | None = None) -> list[Span]:
@@ -246,7 +247,11 @@ class Reading:
                     self._stored.files.env, get, lambda _: unpack(raw, pieces, check)
                 )
         except CorruptError as error:
-            if not check and not isinstance(error, ChecksumError):
+            # Strings and variants are parsed before their checksum is known; a V1 block is not.
+            maybe_damage = isinstance(error, ChecksumError) or (
+                check and self._stored.format != "v1"
+            )
+            if packed[0].deliver and not maybe_damage:
                 self._stored.files.raise_if_replaced()
                 raise
             return [Span(*key, None, None, one.tensor) for one in packed]

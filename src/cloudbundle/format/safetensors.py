@@ -111,9 +111,12 @@ def read_shard_map(data: bytes) -> dict[str, str]:
 
 def _json_object(data: bytes) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len({key.encode() for key, _ in pairs}) < len(pairs):  # lone surrogates fail here too
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
             raise ValueError("a key is repeated")
-        return dict(pairs)
+        texts = [value for value in fields.values() if isinstance(value, str)]
+        "".join([*fields, *texts]).encode()  # JSON can spell half a character, which fails here
+        return fields
 
     try:
         parsed = json.loads(data, object_pairs_hook=unique)

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from cloudbundle import dtypes
 from cloudbundle.dtypes import Array
-from cloudbundle.errors import CorruptError, UnsupportedError
+from cloudbundle.errors import CloudBundleError, CorruptError, UnsupportedError
 from cloudbundle.format import block, messages, wire
 from cloudbundle.format.entry import Entry, Header, header_of
-from cloudbundle.format.keys import to_name
+from cloudbundle.format.keys import parent_of, to_name
 from cloudbundle.format.messages import AGAIN
 from cloudbundle.format.values import least_width, listed_values
 
@@ -56,15 +56,24 @@ def unpack(raw: Array, pieces: Sequence[Entry], check: bool) -> list[Array]:
     rows = block.read_rows(raw.data, pieces[0].offset)
     arrays = []
     for piece in pieces:
-        if piece.dtype is dtypes.VARIANT:
-            raise UnsupportedError("V1 files have no stored form for variants.")
-        row = bisect_left(rows.keys, piece.extra)
-        if rows.keys[row : row + 1] != [piece.extra]:
-            raise CorruptError(f"a listed slice is not in the file. {AGAIN}")
-        message = messages.parse(wire.V1Row, rows.value(row), "a stored slice")
-        arrays.append(listed_values(message.slice.values, piece.dtype))
-        if len(arrays[-1]) != math.prod(piece.shape):
-            raise CorruptError(
-                f"a slice of shape {list(piece.shape)} has {len(arrays[-1])} values. {AGAIN}"
-            )
+        try:
+            arrays.append(_values(rows, piece))
+        except CloudBundleError as error:
+            error.tensor = to_name(parent_of(piece.extra) or b"")
+            raise
     return arrays
+
+
+def _values(rows: block.Rows, piece: Entry) -> Array:
+    if piece.dtype is dtypes.VARIANT:
+        raise UnsupportedError("V1 files have no stored form for variants.")
+    row = bisect_left(rows.keys, piece.extra)
+    if rows.keys[row : row + 1] != [piece.extra]:
+        raise CorruptError(f"a listed slice is not in the file. {AGAIN}")
+    message = messages.parse(wire.V1Row, rows.value(row), "a stored slice")
+    values = listed_values(message.slice.values, piece.dtype)
+    if len(values) != math.prod(piece.shape):
+        raise CorruptError(
+            f"a slice of shape {list(piece.shape)} has {len(values)} values. {AGAIN}"
+        )
+    return values

@@ -18,6 +18,7 @@ from cloudbundle.format.messages import AGAIN
 from cloudbundle.format.values import listed_values, object_array
 
 _MAX_REPEATED = 1 << 20
+_MISFIT = f"a tensor inside a variant does not fit its shape. {AGAIN}"
 
 
 class Variant:
@@ -132,8 +133,8 @@ def _decode_tensor(message: wire.Values) -> Array:
         dtype, shape = dtypes.BY_NAME["float32"], (0,)
     count = math.prod(shape)
     flat = _stored_elements(message, dtype, count)
-    if len(flat) > count or (message.content and len(flat) < count):
-        raise CorruptError(f"a tensor inside a variant does not fit its shape. {AGAIN}")
+    if len(flat) > count:
+        raise CorruptError(_MISFIT)
     out = np.zeros(count, dtype.numpy)
     out[: len(flat)] = flat
     if len(flat):  # a short list repeats its last value
@@ -151,7 +152,9 @@ def _stored_elements(message: wire.Values, dtype: DType, count: int) -> Array:
             return listed_values(message, dtype)
         items = list(message.variants)
     elif dtype.numpy.kind != "O":
-        return content[: len(content) - len(content) % dtype.itemsize].view(dtype.numpy)
+        if len(content) != count * dtype.itemsize:
+            raise CorruptError(_MISFIT)
+        return content.view(dtype.numpy)
     else:
         lengths, start = varint.decode_many(content, count)
         items = strings.split(content[start:], lengths).tolist()
