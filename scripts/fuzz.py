@@ -131,6 +131,7 @@ def main():
 
     with ThreadPoolExecutor(given.jobs) as pool:
         while pending:
+            pending = sorted(pending, key=lambda parser: totals(logs, parser))
             again = list(pool.map(lambda parser: run_round(parser, logs, given.minutes), pending))
             pending = [parser for parser, more in zip(pending, again, strict=True) if more]
     for parser in parsers:
