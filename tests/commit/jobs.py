@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 
 import numpy as np
 
@@ -106,3 +107,20 @@ def crash_before_index(job, path, mark, env, overwrite=False):
     with contextlib.suppress(Crash):
         job(path, mark, doomed, overwrite)
         raise AssertionError("the job wrote no index")
+
+
+class Chain:
+    """A hook that counts serial round trips: the calls of the thread that made it, and one for
+    each stretch in which other threads, all at once, make a call apiece."""
+
+    def __init__(self):
+        self._owner = threading.get_ident()
+        self._callers = []
+
+    def __call__(self, call):
+        if not call.after and call.operation not in ("lock", "reopen", "handle"):
+            self._callers.append(threading.get_ident() == self._owner)
+
+    @property
+    def length(self):
+        return sum(len(list(run)) if own else 1 for own, run in itertools.groupby(self._callers))

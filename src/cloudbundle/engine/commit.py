@@ -85,9 +85,9 @@ class Target:
         missing = [path for path in paths if path not in listed]
         if missing and not self.env.exists(missing[0]):
             # A newer index explains it: then we were committed, and have been replaced.
-            _, live = peek_index(self.env, self.prefix)
+            version, live = peek_index(self.env, self.prefix)
             if live and live.data == index:
-                self.env.delete(self.prefix + names.INDEX)
+                self._take_back(version, listed)
                 raise ChangedError(
                     "its files were deleted while it was being saved. Save it again.",
                     path=self.prefix,
@@ -95,6 +95,14 @@ class Target:
         elif self.prefix + names.INDEX in listed:
             remove(self.env, replace(self.survey, files=files).superseded_by(count, locked=False))
         return files
+
+    def _take_back(self, version: str, listed: set[str]) -> None:
+        """Remove our index, which has no data. The old one returns if its data is all there."""
+        path, old, old_files = self.prefix + names.INDEX, self.survey.index, self.survey.live_files
+        if old and old_files and listed.issuperset(old_files):
+            self.env.write(path, old.data, expect=version, durable=self.durable)
+        else:
+            self.env.delete(path)
 
     def _resurveyed(self) -> Target:
         survey = Survey.take(self.env, self.prefix, self.survey)

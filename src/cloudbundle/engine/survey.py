@@ -61,6 +61,11 @@ class Survey:
     def occupied(self) -> bool:
         return bool(self.version or self.v1_files)
 
+    @property
+    def live_files(self) -> list[str]:
+        live = self.index.header.num_shards if self.index else None
+        return [path for path, count in self._counts().items() if count == live]
+
     def claim(self, overwrite: bool) -> Claim:
         if self.occupied and not overwrite:
             raise occupied_error(self.prefix)

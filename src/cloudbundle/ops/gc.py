@@ -13,7 +13,7 @@ from cloudbundle.env.base import Env, FileInfo
 from cloudbundle.env.resolve import Options, PathLike, resolve
 from cloudbundle.errors import InvalidArgumentError, NotFoundError
 from cloudbundle.format import names
-from cloudbundle.ops.leftovers import Candidate, Owner, Scan, owner_of
+from cloudbundle.ops.leftovers import Candidate, Owner, Scan, is_local, owner_of
 from cloudbundle.threads import run_all
 
 DEFAULT_AGE = "24h"
@@ -91,13 +91,13 @@ def parse_age(age: str | float | timedelta) -> float:
 
 def _check_is_folder(env: Env, folder: str) -> None:
     """A mistyped path must not pass for a clean folder."""
-    if os.path.isdir(folder) if not env.remote else any(env.list(folder, recursive=True)):
+    if os.path.isdir(folder) if is_local(folder) else any(env.list(folder, recursive=True)):
         return
     path = folder.removesuffix("/")
     if env.exists(path) or env.exists(path + names.INDEX):
         problem = f"this is not a folder. Give the one that it is in, {names.folder_of(path)}"
         raise InvalidArgumentError(problem, path=path)
-    if not env.remote:  # in a bucket, an empty folder and a missing one are the same
+    if is_local(folder):  # in a bucket, an empty folder and a missing one are the same
         raise NotFoundError("no such folder. Check the path.", path=path)
 
 
@@ -112,7 +112,7 @@ def _remove(env: Env, owner: Owner) -> None:
                 one.spared = "its checkpoint changed while gc was running"
             return
         run_all(partial(_remove_one, env), doomed, env.settings.concurrency)
-    if owner.path.endswith("/") and not env.remote:
+    if owner.path.endswith("/") and is_local(owner.path):
         with suppress(OSError):  # it is not empty
             os.rmdir(owner.path)
 

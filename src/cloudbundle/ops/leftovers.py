@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import time
@@ -12,9 +13,17 @@ from cloudbundle.bundle.folder import read_state
 from cloudbundle.bundle.run import RECORD_PATTERN
 from cloudbundle.engine.survey import peek_index, read_index
 from cloudbundle.env.base import TEMP_PATTERN, Env, FileInfo, UnfinishedUpload
-from cloudbundle.errors import CloudBundleError, CorruptError, NotFoundError, naming
+from cloudbundle.errors import (
+    AccessDeniedError,
+    CloudBundleError,
+    CorruptError,
+    NotFoundError,
+    naming,
+)
 from cloudbundle.format import names
 from cloudbundle.threads import run_all
+
+_log = logging.getLogger(__name__)
 
 ORPHAN, UNINDEXED, TEMP = "orphaned data", "data without index", "temp file"
 RECORD, JOURNAL, UPLOAD = "run record", "copy journal", "unfinished upload"
@@ -71,6 +80,10 @@ def classify(path: str) -> tuple[str, str] | None:
     return next(((kind, match[1]) for kind, match in matches if match), None)
 
 
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
 def owner_of(path: str) -> str:
     found = classify(path)
     return found[1] if found else path.removesuffix(names.INDEX)
@@ -83,7 +96,11 @@ class Scan:
         self._older_than = older_than
         self._now = time.time()
         self._files = {file.path: file for file in env.list(folder, recursive=True)}
-        self._uploads = list(env.unfinished_uploads(folder))
+        try:
+            self._uploads = list(env.unfinished_uploads(folder))
+        except AccessDeniedError as error:  # listing them is a permission of its own
+            self._uploads = []
+            _log.warning("Unfinished uploads cannot be listed, so they are left out. %s", error)
 
     def owners(self) -> list[Owner]:
         """Raises at an index that cannot be read, since any data file may be one of its own."""
@@ -104,7 +121,7 @@ class Scan:
 
     def _inside(self) -> list[FileInfo]:
         """Not what a link leads to: that is outside the folder, or in use under another name."""
-        if self._env.remote:
+        if not is_local(self._folder):
             return list(self._files.values())
         root = os.path.realpath(self._folder)
         real = {path: os.path.realpath(path) for path in self._files}
