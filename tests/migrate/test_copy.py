@@ -95,6 +95,18 @@ def test_another_fsspec_store(disk, tmp_path):
     assert not cb.exists(there)
 
 
+def test_a_source_that_cannot_be_listed(disk):
+    save(disk, "a/ckpt", max_shard_size=1)
+    disk.put("a/ckpt.meta", b"graph")
+
+    def refuse(call):
+        if call.operation == "list":
+            raise errors.AccessDeniedError("no listing")
+
+    copy(disk, "a/ckpt", disk, "b/", source_env=watched(disk, refuse))
+    assert contents(disk, "b/") == contents(disk, "a/")
+
+
 def test_within_a_store_no_data_passes(cloud_store):
     values = save(cloud_store, "a", size=100_000)
     store = cloud_store.proxied()

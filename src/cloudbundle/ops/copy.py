@@ -116,7 +116,7 @@ def look_at_both(source: Source, env: Env, prefix: str) -> tuple[Manifest, Surve
 
 def copy_checkpoint(job: Job, manifest: Manifest, survey: Survey) -> CopyReport:
     plan = make_plan(job, manifest, survey)
-    if job.move and plan.present:
+    if job.move:
         _refuse_own_target(plan)
     checked_before = plan.present and job.verify and job.overwrite and not job.dry_run
     if checked_before:

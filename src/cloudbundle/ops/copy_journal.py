@@ -37,6 +37,10 @@ def keeps_parts(path: str) -> bool:
     return path.startswith(("s3://", "gs://"))
 
 
+def notes_among(prefix: str, paths: Iterable[str]) -> list[str]:
+    return list(filter(re.compile(re.escape(prefix) + r"\.copy-[0-9a-f]{16}").fullmatch, paths))
+
+
 class Journal:
     """A note's name comes from the source's versions, so a changed source matches none."""
 
@@ -45,8 +49,7 @@ class Journal:
         self._prefix = prefix
         self._durable = durable
         self._listed = {file.path: file.version for file in listed}
-        pattern = re.compile(re.escape(prefix) + r"\.copy-[0-9a-f]{16}")
-        found = list(filter(pattern.fullmatch, self._listed))
+        found = notes_among(prefix, self._listed)
         notes = run_all(self._read, found, env.settings.concurrency)
         self.notes = dict(zip(found, notes, strict=True))
 
@@ -69,8 +72,8 @@ class Journal:
         if note.finished:
             temps = [place for place in _places(note.handle) if place != note.path]
             note = note._replace(witnesses={temp: self._env.version(temp) for temp in temps[-1:]})
-        self.notes[key] = note
         self._env.write(key, json.dumps(note._asdict()).encode(), durable=self._durable)
+        self.notes[key] = note
 
     def drop(self, keys: Collection[str], open_uploads: dict[str, Upload]) -> None:
         """Free what these notes stand for, and then remove them."""

@@ -18,6 +18,7 @@ from cloudbundle.format import names
 from cloudbundle.format.index import build_index
 from cloudbundle.ops.copy_compare import has_its_data, same_bytes, same_entries
 from cloudbundle.ops.copy_files import Manifest, stem_of
+from cloudbundle.ops.copy_journal import notes_among
 from cloudbundle.ops.copy_stage import Item, Job, Staging
 from cloudbundle.threads import run_all
 
@@ -35,6 +36,8 @@ class Plan(ABC):
     def __init__(self, job: Job, manifest: Manifest, survey: Survey) -> None:
         self.job, self.manifest, self.survey = job, manifest, survey
         self.listed = {file.path: file for file in survey.files}
+        # With no checkpoint there, a graph beside the notes of a copy was put there by that copy.
+        self._stale_meta = not survey.occupied and bool(notes_among(survey.prefix, self.listed))
 
     @abstractmethod
     def publish(self, uploads: Sequence[Upload]) -> None: ...
@@ -55,7 +58,7 @@ class Plan(ABC):
             raise
         if meta and not early:
             uploads[-1].publish(meta_path, replace=True)
-        replaced = self.survey.occupied and not self.present
+        replaced = self._stale_meta or (self.survey.occupied and not self.present)
         if replaced and not self.manifest.meta and meta_path in self.listed:
             remove(env, [meta_path])
 
@@ -66,7 +69,7 @@ class Plan(ABC):
         item, there = Item.plain(self.manifest.env, file, path), self.listed.get(path)
         if there and same_bytes(item, job.env, there, job.budget):
             return None
-        if there and not job.overwrite:
+        if there and not job.overwrite and not self._stale_meta:
             raise AlreadyExistsError(f"another graph is already there. {_OVERWRITE}", path=path)
         return item
 

@@ -14,7 +14,8 @@ from cloudbundle.dtypes import Array
 from cloudbundle.engine.files import REREADS, DataFiles
 from cloudbundle.engine.survey import Claim
 from cloudbundle.engine.transfer import pour, read_steadily
-from cloudbundle.env.base import ABSENT, Env, FileInfo, Upload
+from cloudbundle.engine.upload import discard
+from cloudbundle.env.base import ABSENT, Buffer, Env, FileInfo, Upload
 from cloudbundle.errors import ChangedError, CloudBundleError, StorageError, UnsupportedError
 from cloudbundle.ops.copy_journal import Journal, Note, keeps_parts
 from cloudbundle.plan.ranges import Span
@@ -54,14 +55,21 @@ class Item(NamedTuple):
     checks: tuple[Stored, Diagnosis] | None = None
 
     @classmethod
-    def plain(cls, env: Env, file: FileInfo, path: str) -> Item:
-        files = DataFiles(env, [file.path].__getitem__)
+    def plain(cls, env: Env, file: FileInfo, path: str, *, growing: bool = False) -> Item:
+        """A `growing` file is only appended to, so on a disk its start can always be read."""
+        kind = _GrowingFiles if growing and not env.remote else DataFiles
+        files = kind(env, [file.path].__getitem__)
         files.pin(0, file)
         return cls(files, 0, path)
 
     @property
     def info(self) -> FileInfo:
         return self.files.info(self.shard)
+
+
+class _GrowingFiles(DataFiles):
+    def read_into(self, shard: int, offset: int, buffers: Sequence[Buffer]) -> None:
+        self.env.read_into(self.path_of(shard), offset, buffers)
 
 
 class _Mismatch(Exception):
@@ -92,11 +100,12 @@ class Staging:
             resumable = True
             raise
         finally:
-            journal = self._journal
-            keys = {*journal.notes, *self._uploads}
-            journal.drop(
-                [key for key in keys if not (resumable and self._keeps(key))], self._uploads
-            )
+            journal, keys = self._journal, {*self._journal.notes, *self._uploads}
+            if resumable and self._job.env.remote:  # a stalled store must not hold up Ctrl-C
+                unnoted = keys - journal.notes.keys()
+                discard(self._job.env, [self._uploads[key] for key in unnoted])
+                keys -= unnoted
+            journal.drop([k for k in keys if not (resumable and self._keeps(k))], self._uploads)
 
     def earlier_claim(self, items: Sequence[Item]) -> Claim | None:
         """That of a run which staged all of these, and so may have begun to publish them."""
