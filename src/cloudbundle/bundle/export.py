@@ -31,7 +31,7 @@ class ExportOptions:
 
 
 def split(values: Values, limit: int | None, at_least: int = 1) -> list[Values]:
-    """The tensors of each file, in order. There are `at_least` files if there are enough tensors."""
+    """The tensors of each file, in order. Given enough of them, there are `at_least` files."""
     items, splitter = list(values.items()), Splitter(limit)
     starts = {0} | {at for at, (_, value) in enumerate(items) if splitter.starts_file(value.size)}
     spare = [at for at in range(len(items)) if at not in starts]

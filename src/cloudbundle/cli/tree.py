@@ -31,7 +31,7 @@ def print_tree(checkpoint: BundleReader, as_json: bool) -> None:
     def describe(name: str) -> str:
         return f"{checkpoint[name].dtype_name} {list(checkpoint[name].shape)}  {name}"
 
-    lines = []
+    lines: list[str] = []
     for row in rows:
         label = "  " * min(row.depth, _MAX_INDENT) + (row.name if lines else "(root)")
         if row.same_as is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
@@ -99,12 +100,17 @@ class Graph:
         return self.optimizers - ancestors(self.nodes, self.strays, avoiding=self.model)
 
     def readable_names(self) -> dict[str, str]:
-        """The attribute path of each tensor, by the model rather than by an optimizer."""
+        """Each tensor's attribute path: that of its key, unless that goes through an optimizer."""
+        steps = {(n, child.name): child.node for n in self.model for child in self._edges(n)}
         readable = {}
         for name, key in self.claims.items():
             owner, marker, attribute = name.rpartition(ATTRIBUTES)
             if marker:
-                path = self.path(self.holders[key]) or owner
+                spelt, node = spelt_path(key), 0
+                for part in spelt:
+                    node = steps.get((node, part), -1)
+                holder = self.holders[key]
+                path = "/".join(spelt) if spelt and node == holder else self.path(holder) or owner
                 whole = path and attribute == "VARIABLE_VALUE"
                 readable[name] = path if whole else f"{path}/{attribute}".removeprefix("/")
         return readable
@@ -177,6 +183,15 @@ class Graph:
 def keys_of(node: wire.ObjectGraph.Node) -> list[str]:
     keys = [attribute.key for attribute in node.attributes]
     return [key for key in (*keys, node.saver.object_name) if key]
+
+
+def spelt_path(key: str) -> tuple[str, ...]:
+    """The attribute names that a key spells. A slot's key spells none."""
+    path = key.rpartition(ATTRIBUTES)[0]
+    if not path or len(path) > MAX_PATH or "/.OPTIMIZER_SLOT/" in path:
+        return ()
+    unescaped = {"..": ".", ".S": "/"}
+    return tuple(re.sub(r"\.[.S]", lambda m: unescaped[m[0]], part) for part in path.split("/"))
 
 
 def below(node: wire.ObjectGraph.Node) -> list[int]:

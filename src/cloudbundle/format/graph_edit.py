@@ -11,12 +11,12 @@ from cloudbundle.format import wire
 from cloudbundle.format.graph import (
     ATTRIBUTES,
     GRAPH_KEY,
-    MAX_PATH,
     Graph,
     ancestors,
     below,
     keys_of,
     reach,
+    spelt_path,
 )
 
 _OR_DROP = f"Or exclude {GRAPH_KEY!r}, for a checkpoint that is read by name."
@@ -137,7 +137,7 @@ class _Linker:
     def follow(self, graph: Graph, keys: Mapping[str, str | None]) -> None:
         moves = []
         for key, new_key in keys.items():
-            old, new = _path_of(key), _path_of(new_key or "")
+            old, new = spelt_path(key), spelt_path(new_key or "")
             if old and new and (nodes := self._walk(old))[-1:] == [graph.holders[key]]:
                 moves.append(_Move(key, old, new, nodes))
         arrivals = _whole_moves(moves)
@@ -209,12 +209,3 @@ def _whole_moves(moves: list[_Move]) -> dict[_Path, int]:
         for node, (path, *others) in goes_to.items()
         if path and not others and comes_from[path] == {node}
     }
-
-
-def _path_of(key: str) -> _Path:
-    """The attribute names that a key spells. A slot's key spells none."""
-    path = key.rpartition(ATTRIBUTES)[0]
-    if not path or len(path) > MAX_PATH or "/.OPTIMIZER_SLOT/" in path:
-        return ()
-    unescaped = {"..": ".", ".S": "/"}
-    return tuple(re.sub(r"\.[.S]", lambda m: unescaped[m[0]], part) for part in path.split("/"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Literal
@@ -173,11 +173,13 @@ def _metered(meter: Meter, blocks: Iterable[Array], size: int) -> Iterator[Array
 
 
 def _change(x: Entry, y: Entry, tally: Tally | None = None) -> Change:
-    sides = (x.dtype.name, y.dtype.name), (x.shape, y.shape)
-    if x.shape != y.shape:
-        return Change("shape", *sides)
-    if tally is None:
-        return Change("checksum" if x.dtype is y.dtype else "dtype", *sides)
-    not_finite = None if tally.largest is None else tally.not_finite
-    counts = tally.differing, tally.largest, not_finite
-    return Change("values" if x.dtype is y.dtype else "dtype", *sides, *counts)
+    change = Change(
+        "values" if tally else "checksum", (x.dtype.name, y.dtype.name), (x.shape, y.shape)
+    )
+    if x[:2] != y[:2]:
+        change = replace(change, reason="dtype" if x.shape == y.shape else "shape")
+    if tally:
+        change = replace(change, differing=tally.differing, largest_difference=tally.largest)
+    if tally and tally.largest is not None:
+        change = replace(change, not_finite=tally.not_finite)
+    return change

@@ -84,7 +84,9 @@ def plan_conversion(
             plan.skipped[name] = obstacle
             del plan.names[name]
     if not plan.names and (plan.dropped or plan.skipped or to_safetensors):
-        reasons = sorted({*plan.dropped.values(), *plan.skipped.values()}) or ["it holds none"]
+        reasons = sorted({*plan.dropped.values(), *plan.skipped.values()}) or [
+            "it holds no numbers"
+        ]
         raise MismatchError(f"no tensor is left to write: {'; '.join(reasons)}.")
     _check_collisions(plan.names)
     if graph:
