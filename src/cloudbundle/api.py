@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from cloudbundle.bundle.folder import list_folder
-from cloudbundle.bundle.locate import locate
+from cloudbundle.bundle.locate import is_there, locate
 from cloudbundle.bundle.reader import BundleReader
 from cloudbundle.bundle.reading import Verify, check_verify, read
 from cloudbundle.bundle.removal import delete_checkpoint
@@ -15,7 +15,8 @@ from cloudbundle.bundle.writer import prepare_all, write_bundle
 from cloudbundle.dtypes import Array
 from cloudbundle.env.base import Env
 from cloudbundle.env.resolve import Options, PathLike, resolve
-from cloudbundle.errors import CheckpointNotFoundError, CorruptError, InvalidArgumentError
+from cloudbundle.errors import CheckpointNotFoundError, InvalidArgumentError
+from cloudbundle.format.names import STATE, base_of, folder_of
 from cloudbundle.frameworks import to_torch
 from cloudbundle.progress import Progress
 from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
@@ -128,14 +129,8 @@ def restore_tensors(
 
 
 def exists(path: PathLike, *, storage_options: Options = None, env: Env | None = None) -> bool:
-    """Whether the path leads to a checkpoint, sound or not. A store's refusal is raised."""
-    try:
-        locate(*resolve(path, storage_options, env))
-    except CheckpointNotFoundError:
-        return False
-    except CorruptError as error:
-        return (error.path or "").endswith(".index")
-    return True
+    """Whether a checkpoint is there, sound or not. A store's refusal is raised."""
+    return is_there(*resolve(path, storage_options, env))
 
 
 def delete(
@@ -158,4 +153,6 @@ def list_checkpoints(
 ) -> list[str]:
     """The path of each checkpoint in the folder, with step numbers in rising order."""
     env, path = resolve(folder, storage_options, env)
+    if base_of(path) == STATE and env.exists(path):
+        path = folder_of(path)
     return list_folder(env, path.removesuffix("/") + "/")

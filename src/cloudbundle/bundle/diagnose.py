@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 
 from cloudbundle.bundle.source import Source
 from cloudbundle.engine.fetch import fetch
@@ -76,13 +77,16 @@ class Diagnosis:
         if size and (problem := self._foreign(path)):
             return problem
         lost = dict.fromkeys(name for name, p in residents if p.size and p.offset + p.size > size)
-        others = dict.fromkeys(name for pieces in self.residents.values() for name, _ in pieces)
-        intact = sorted(others.keys() - lost.keys())
-        survivors = f"{len(intact)} survive: {some_of(intact)}" if intact else "none survive"
+        total = len(self._names)
+        first = list(islice((name for name in self._names if name not in lost), 10))
+        more = f" and {total - len(lost) - 10} more" if total - len(lost) > 10 else ""
+        survivors = (
+            f"{total - len(lost)} survive: {some_of(first)}{more}" if first else "none survive"
+        )
         doubt = f" {ANOTHER_SAVE}" if probe and self._mostly_fails(shard, size, []) else ""
         return TruncatedError(
             f"the data file is truncated: it has {size} bytes, but {expected} are expected. "
-            f"{len(lost)} of {len(others)} tensors are lost ({some_of(lost)}), and {survivors}. "
+            f"{len(lost)} of {total} tensors are lost ({some_of(lost)}), and {survivors}. "
             f"{AGAIN}{doubt}",
             path=path,
         )
@@ -138,16 +142,24 @@ class Diagnosis:
 
     def _missing(self, path: str) -> str:
         message = f"this data file is missing. Put it back under the name {names.base_of(path)!r}."
-        with suppress(CloudBundleError):
-            beside = {file.path for file in self._files.env.list(names.folder_of(path))}
-            ours = set(map(self._files.path_of, self.residents))
-            prefix = self._source.stored.path
-            strays = [
-                names.base_of(other)
-                for other in sorted(beside - ours)
-                if (at := other.rfind(".data-")) > 0
-                and (other[:at] == prefix or other[:at] + names.INDEX not in beside)
-            ]
-            if strays:
-                message += f" It may have been renamed: the folder has {some_of(strays, 5)}."
+        if self._strays:
+            message += f" It may have been renamed: the folder has {self._strays}."
         return message
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return sorted({name for pieces in self.residents.values() for name, _ in pieces})
+
+    @cached_property
+    def _strays(self) -> str:
+        """The data files in the folder that belong to no index."""
+        prefix, beside = self._source.stored.path, set()
+        with suppress(CloudBundleError):
+            beside = {file.path for file in self._files.env.list(names.folder_of(prefix))}
+        strays = [
+            names.base_of(other)
+            for other in sorted(beside - set(map(self._files.path_of, self.residents)))
+            if (at := other.rfind(".data-")) > 0
+            and (other[:at] == prefix or other[:at] + names.INDEX not in beside)
+        ]
+        return some_of(strays, 5)

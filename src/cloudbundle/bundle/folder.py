@@ -18,6 +18,7 @@ _NOT_V1 = re.compile(
     r"(?is).*(?:\.(?:meta|pb|pbtxt|json|txt|md|py|csv|log|ya?ml|h5|png|jpe?g|npy|npz|pt|pth)"
     r"|\.tfevents\..*|\.tempstate[0-9]*|\.(?:tmp|run|copy)-[0-9a-f]{16}.*|/checkpoint)"
 )
+_NO_HOST = ("s3://", "gs://", "memory://")
 
 
 def list_folder(env: Env, folder: str) -> list[str]:
@@ -30,15 +31,19 @@ def list_folder(env: Env, folder: str) -> list[str]:
 def checkpoints_among(env: Env, files: Iterable[FileInfo]) -> list[str]:
     """A path that `open` takes for each checkpoint in a listing, with steps in rising order."""
     found, unsure, safetensors = set(), [], []
+    sharded: dict[str, FileInfo] = {}  # one shard speaks for its set
     for file in files:
+        if names.base_of(file.path).startswith("._"):  # macOS puts one beside each file it packs
+            continue
         if file.path.endswith(names.INDEX):
             found.add(file.path.removesuffix(names.INDEX))
         elif file.path.endswith((names.SAFETENSORS, names.SAFETENSORS_INDEX)):
             safetensors.append(file.path)
         elif shard := names.V1_SHARD.fullmatch(file.path):
-            unsure += [(file, shard["prefix"])] if not int(shard["shard"]) else []
+            sharded.setdefault(shard["prefix"], file)
         elif not names.DATA.fullmatch(file.path) and not _NOT_V1.fullmatch(file.path):
             unsure.append((file, file.path))
+    unsure += [(file, prefix) for prefix, file in sharded.items()]
     tables = run_all(partial(is_table, env), [f for f, _ in unsure], env.settings.concurrency)
     found.update(prefix for (_, prefix), table in zip(unsure, tables, strict=True) if table)
     found.update(path for path in safetensors if safetensors_index_of(path) not in safetensors)
@@ -82,9 +87,10 @@ def state_candidates(folder: str, recorded: str) -> tuple[list[str], str | None]
     if not absolute and ".." not in parts:
         return list(dict.fromkeys([folder + "/".join(parts), *inside])), None
     scheme = folder[: folder.find("://") + 3] if "://" in folder else ""
-    if absolute:  # a state file never sends us to another kind of store
-        same_kind = recorded.startswith(scheme) if scheme else "://" not in recorded
-        return inside, recorded if same_kind else None
+    if absolute:  # a state file never sends us to another kind of store, nor to another host
+        realm = scheme if scheme in _NO_HOST else "/".join(folder.split("/")[:3]) + "/"
+        trusted = recorded.startswith(realm) if scheme else "://" not in recorded
+        return inside, recorded if trusted else None
     path = folder.removeprefix(scheme).split("/")[:-1]
     for part in parts:
         path = [*path, part] if part != ".." else path[: max(len(path) - 1, 1)]

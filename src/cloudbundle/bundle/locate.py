@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,10 +9,12 @@ from functools import partial
 
 from cloudbundle.bundle.folder import (
     checkpoints_among,
+    list_folder,
     read_state,
     safetensors_index_of,
     state_candidates,
 )
+from cloudbundle.bundle.hints import nearby, why_not_found
 from cloudbundle.bundle.safetensors import open_safetensors
 from cloudbundle.bundle.source import Source
 from cloudbundle.bundle.v1 import V1Source
@@ -44,10 +45,34 @@ def locate(
     Callers that will delete it pass `confined`, so that no state file leads out of its folder.
     """
     search = Search(env, preferred_shard, confined)
-    source = search.at(path) or search.in_folder(path.removesuffix("/") + "/")
+    source = search.find(path)
     if source is None:
         raise search.failure(path)
     return source
+
+
+def is_there(env: Env, path: str) -> bool:
+    """Whether `locate` finds a checkpoint, or fails because one is broken or there are several.
+
+    Training that starts afresh on False must not do so over checkpoints that need a little help.
+    """
+    search = Search(env)
+    try:
+        source = search.find(path)
+    except (CheckpointNotFoundError, CorruptError, UnsupportedError) as error:
+        culprit = error.path or path
+        if culprit.endswith("/") or names.base_of(culprit) == names.STATE:
+            with suppress(NotFoundError, UnsupportedError):
+                return bool(list_folder(env, names.folder_of(culprit)))
+            return False
+        suffixes = (names.INDEX, names.SAFETENSORS, names.SAFETENSORS_INDEX)
+        named = culprit.endswith(suffixes) or names.V1_SHARD.fullmatch(culprit)
+        if named or isinstance(error, UnsupportedError):
+            return env.exists(culprit)
+        return False
+    if source is None and search._denied:
+        raise search._denied
+    return source is not None
 
 
 class Search:
@@ -62,19 +87,22 @@ class Search:
         # Without the right to list, a bucket refuses to say that a file is missing.
         self._denied: AccessDeniedError | None = None
 
+    def find(self, path: str) -> Source | None:
+        folder = path.removesuffix("/") + "/"
+        try:
+            source = self.at(path)
+        except CorruptError as error:  # a web server answers for a folder with a page
+            may_be_folder = error.path == path and not names.MEMBER.fullmatch(path)
+            if not (source := self.in_folder(folder) if may_be_folder else None):
+                raise
+        return source or self.in_folder(folder)
+
     def at(self, path: str) -> Source | None:
         """The checkpoint that the path names without being a folder."""
         if path.endswith("/"):
-            is_folder = not _has_name(path) or self._is_folder(path)
+            is_folder = names.is_root(path) or self._is_folder(path)
             return None if is_folder else self.at(path.rstrip("/"))
-        member = names.MEMBER.fullmatch(path)
-        source = self._bundle(path)
-        if member:
-            source = source or self._bundle(member["prefix"])
-            if path.endswith(names.META):
-                source = source or self._other(member["prefix"])
-            return source
-        return source or self._other(path)
+        return self._named(path, follow=True)
 
     def prefix(self, path: str) -> Source | None:
         """Only the checkpoint with exactly this name."""
@@ -99,7 +127,7 @@ class Search:
     def through_state(self, folder: str, recorded: str) -> Source | None:
         inside, outside = state_candidates(folder, recorded)
         for candidate in inside:
-            if source := self.prefix(candidate):
+            if source := self._named(candidate, follow=False):
                 return source
         if outside and (source := self.prefix(self._env.normalize(outside))):
             if self._confined:
@@ -119,7 +147,16 @@ class Search:
     def failure(self, path: str) -> CloudBundleError:
         if self._denied:
             return self._denied
-        return CheckpointNotFoundError(self._why_not_found(path), path=path)
+        return CheckpointNotFoundError(why_not_found(self._env, path), path=path)
+
+    def _named(self, path: str, follow: bool) -> Source | None:
+        """By its prefix or by one of its files. `follow` admits files that only point at it."""
+        if source := self._bundle(path):
+            return source
+        member = names.MEMBER.fullmatch(path)
+        if not member:
+            return self._other(path, follow)
+        return (self.prefix if path.endswith(names.META) else self._bundle)(member["prefix"])
 
     def _bundle(self, prefix: str) -> Source | None:
         try:
@@ -132,7 +169,7 @@ class Search:
                 raise
             return None
 
-    def _other(self, path: str, follow: bool = True) -> Source | None:
+    def _other(self, path: str, follow: bool) -> Source | None:
         shards = names.V1_SHARD.fullmatch(path) or names.V1_PATTERN.fullmatch(path)
         file = self._stat(path)
         if shards and (source := self._sharded(shards["prefix"], shards["count"], file)):
@@ -178,7 +215,7 @@ class Search:
             return source
         raise CorruptError(
             f"its {file.size} bytes are not a checkpoint, or are a V1 file that was cut short. "
-            f"Give a checkpoint's prefix or folder. {self._nearby(path)}".rstrip(),
+            f"Give a checkpoint's prefix or folder. {nearby(self._env, path)}".rstrip(),
             path=path,
         )
 
@@ -211,33 +248,6 @@ class Search:
             path=path,
         )
 
-    def _why_not_found(self, path: str) -> str:
-        member = names.MEMBER.fullmatch(path)
-        prefix = member["prefix"] if member else path.removesuffix("/")
-        try:
-            data = [f.path for f in self._env.list(prefix + ".data-")] if _has_name(prefix) else []
-        except NotFoundError as error:  # the bucket is missing
-            return error.message
-        except (UnsupportedError, AccessDeniedError):
-            data = []
-        if any(names.data_count(prefix, file) for file in data):
-            return (
-                f"there are data files, but the index {names.base_of(prefix) + names.INDEX!r} is "
-                "missing. Copy it too; if a save was cut off, run it again."
-            )
-        if inside := self._list(prefix + "/"):
-            listed = some_of(sorted(names.base_of(file.path) for file in inside), 5)
-            return f"the folder holds no checkpoint, only {listed}. Check the path."
-        return f"no checkpoint is there. {self._nearby(prefix) or 'Check the path.'}"
-
-    def _nearby(self, path: str) -> str:
-        files = self._list(names.folder_of(path)) if _has_name(path) else []
-        with suppress(CloudBundleError):
-            beside = [names.base_of(found) for found in checkpoints_among(self._env, files)]
-            if close := difflib.get_close_matches(names.base_of(path), beside, 5, 0):
-                return f"Did you mean {some_of(close)}, in the same folder?"
-        return ""
-
     def _is_folder(self, folder: str) -> bool:
         return bool(
             self._list(folder)
@@ -262,8 +272,3 @@ class Search:
         except (NotFoundError, UnsupportedError):
             pass
         return []
-
-
-def _has_name(path: str) -> bool:
-    """Whether anything is left of it besides a scheme or a root."""
-    return bool(path.rpartition("://")[2].strip("/"))

@@ -43,8 +43,12 @@ def wants_into(source: Source, into: Mapping[str, Any]) -> list[Want]:
 
     if not isinstance(into, Mapping):
         raise InvalidArgumentError("into must map names to arrays.", path=source.stored.path)
-    listed = ((n, v if isinstance(v, list | tuple) and v else [v]) for n, v in into.items())
-    return _checked(source, [(n, partial(want, one)) for n, values in listed for one in values])
+    return _checked(source, [(n, partial(want, one)) for n in into for one in _parts(into[n])])
+
+
+def _parts(given: Any) -> Sequence[Any]:
+    several = isinstance(given, list | tuple) and any(isinstance(one, Slice) for one in given)
+    return list(given) if several else [given]
 
 
 def wants_by_spec(

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-import difflib
-import heapq
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from cloudbundle import dtypes
+from cloudbundle.bundle.hints import close_names
 from cloudbundle.dtypes import Array
 from cloudbundle.engine.files import DataFiles
-from cloudbundle.errors import MismatchError, TensorNotFoundError, UnsupportedError, naming, some_of
+from cloudbundle.errors import (
+    CorruptError,
+    MismatchError,
+    TensorNotFoundError,
+    UnsupportedError,
+    naming,
+    some_of,
+)
 from cloudbundle.format import strings, variants
 from cloudbundle.format.entry import Entry, Header
 from cloudbundle.format.keys import to_key, to_name
@@ -110,19 +118,15 @@ class Source(ABC):
         return name, entry
 
     def suggest(self, name: str) -> str:
-        wanted = name.removesuffix(":0")[:256]
-        triples = {wanted[at : at + 3].lower() for at in range(max(len(wanted) - 2, 1))}
-
-        def distance(other: str) -> tuple[int, int]:
-            lowered = other.lower()
-            return -sum(map(lowered.__contains__, triples)), abs(len(other) - len(wanted))
-
-        # difflib is too slow for a large index, so it gets a short list from near the name.
-        listed = list(self.tensors())
-        at = sum(other < wanted for other in listed)
-        likely = heapq.nsmallest(200, listed[max(at - 2500, 0) : at + 2500], key=distance)
-        close = [other for other in likely if other.startswith(wanted + "/")][:3]
-        close = close or difflib.get_close_matches(wanted, [n for n in likely if len(n) < 1024], 3)
+        """Close names. Of a huge index, only the first and those that begin alike are tried."""
+        key = to_key(name)[:256]
+        starts = {key[: -(1 << n)]: 300 for n in range(8)} | {b"": 5000}
+        known: dict[str, None] = {}
+        for start, count in starts.items():
+            with suppress(CorruptError):
+                for other in islice(chain.from_iterable(self.scan(start)), count):
+                    known[other] = None
+        close = close_names(name, known)
         return f"Did you mean {some_of(close)}?" if close else "`cloudbundle ls` lists the names."
 
 

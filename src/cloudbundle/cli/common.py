@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -90,7 +91,10 @@ def progress_bar(label: str) -> Iterator[Progress | None]:
         return
     from tqdm import tqdm
 
-    with tqdm(desc=printable(label), unit="B", unit_scale=True, delay=0.5, leave=False) as bar:
+    # tqdm draws nothing where a terminal gives its size as 0, as in many containers.
+    width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    look: dict[str, Any] = {"ncols": width - 1, "nrows": 24, "unit": "B", "unit_scale": True}
+    with tqdm(desc=printable(label), delay=0.5, leave=False, **look) as bar:
 
         def show(done: int, total: int | None) -> None:
             bar.total = total

@@ -10,8 +10,9 @@ import click
 import numpy as np
 
 from cloudbundle import api
-from cloudbundle.cli.common import budget_flag, storage_flag
+from cloudbundle.cli.common import budget_flag, progress_bar, storage_flag
 from cloudbundle.dtypes import Array, Shape
+from cloudbundle.progress import Meter
 from cloudbundle.region import blocks_of
 from cloudbundle.sizes import format_size
 
@@ -33,13 +34,16 @@ def command(path: str, name: str, memory_budget: int, storage_options: dict[str,
     """
     tensor = api.open(path, storage_options=storage_options)[name]
     preview, statistics = _Preview(tensor.shape), _Statistics()
-    for block in tensor._blocks(memory_budget):  # streamed, as it may be larger than memory
-        flat = block.reshape(-1)
-        flat = flat[flat.dtype.names[0]] if flat.dtype.names else flat
-        preview.take(flat)
-        if flat.dtype.kind != "O":
-            for box in blocks_of(flat.shape, 1 << 20):
-                statistics.take(flat[box.key])
+    with progress_bar("read") as progress:
+        meter = Meter(progress, tensor.nbytes)
+        for block in tensor._blocks(memory_budget):  # streamed, as it may be larger than memory
+            flat = block.reshape(-1)
+            flat = flat[flat.dtype.names[0]] if flat.dtype.names else flat
+            preview.take(flat)
+            if flat.dtype.kind != "O":
+                for box in blocks_of(flat.shape, 1 << 20):
+                    statistics.take(flat[box.key])
+                meter.advance(flat.nbytes)
     shape, size = list(tensor.shape), format_size(tensor.nbytes)
     click.echo(f"{tensor.name!r}: {tensor.dtype_name} {shape}, {size}\n{preview}")
     for line in statistics.lines():

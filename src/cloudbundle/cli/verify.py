@@ -40,6 +40,6 @@ def command(path: str, as_json: bool, **options: Any) -> None:
     else:
         for problem in report.problems:
             click.echo(problem, err=True)
-        found, damaged = common.counted(len(report.problems), "problem"), len(report.damaged)
-        click.echo(f"Error: {found}; {damaged:,} of {tensors} cannot be read.", err=True)
+        damaged = f"; {len(report.damaged):,} of {tensors} cannot be read" if report.damaged else ""
+        click.echo(f"Error: {common.counted(len(report.problems), 'problem')}{damaged}.", err=True)
     sys.exit(0 if report.ok else 1)

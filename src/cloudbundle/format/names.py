@@ -33,5 +33,10 @@ def folder_of(path: str) -> str:
     return path[: path.rfind("/") + 1]
 
 
+def is_root(path: str) -> bool:
+    """Whether it is the top of a disk, bucket or host, where a suffix would name another one."""
+    return path.endswith("/") and "/" not in path.split("://", 1)[-1].rstrip("/")
+
+
 def base_of(path: str) -> str:
     return path[path.rfind("/") + 1 :]

@@ -35,7 +35,8 @@ def parse_state(data: bytes) -> State:
         raise CorruptError(f"the state file is not UTF-8 text. {fix}") from error
     except (text_format.Error, ValueError) as error:
         reason = printable(str(error)[:200])
-        raise CorruptError(f"the state file cannot be parsed ({reason}). {fix}") from error
+        hint = " A backslash in a path must be written twice." * ("\\" in str(error))
+        raise CorruptError(f"the state file cannot be parsed ({reason}).{hint} {fix}") from error
     if not message.model_checkpoint_path:
         raise CorruptError(f"the state file is empty, or has no model_checkpoint_path. {fix}")
     return State(

@@ -1,0 +1,72 @@
+"""What a user may have meant by a name or a path that leads nowhere."""
+
+from __future__ import annotations
+
+import difflib
+import heapq
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+
+from cloudbundle.bundle.folder import checkpoints_among, step_order
+from cloudbundle.env.base import Env
+from cloudbundle.errors import CloudBundleError, NotFoundError, some_of
+from cloudbundle.format import names
+
+_FILES_BELOW = 1000
+
+
+def close_names(wanted: str, known: Iterable[str]) -> list[str]:
+    """Up to three tensor names, the likeliest first."""
+    wanted = _stem(wanted.removesuffix(":0"))[:256]
+    triples = {wanted[at : at + 3] for at in range(max(len(wanted) - 2, 1))}
+
+    def distance(name: str) -> tuple[int, int]:
+        stem = _stem(name)
+        return -sum(map(stem.__contains__, triples)), abs(len(stem) - len(wanted))
+
+    # difflib is slow, so it gets a short list.
+    stems: dict[str, str] = {}
+    for name in heapq.nsmallest(50, known, key=distance):
+        stems.setdefault(_stem(name)[:1024], name)
+    close = [stem for stem in stems if f"/{wanted}/" in f"/{stem}/"][:3]
+    return [stems[stem] for stem in close or difflib.get_close_matches(wanted, stems, 3)]
+
+
+def _stem(name: str) -> str:
+    """Without the ending that all names of an object-based checkpoint share."""
+    return name.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE").lower()
+
+
+def why_not_found(env: Env, path: str) -> str:
+    member = names.MEMBER.fullmatch(path)
+    prefix = member["prefix"] if member else path.removesuffix("/")
+    try:
+        if not names.is_root(path) and any(
+            names.data_count(prefix, file.path) for file in env.list(prefix + ".data-")
+        ):
+            return (
+                f"there are data files, but the index {names.base_of(prefix) + names.INDEX!r} is "
+                "missing. Copy it too; if a save was cut off, run it again."
+            )
+        files = islice(env.list(prefix + "/", recursive=True), _FILES_BELOW)
+        below = sorted((file.path[len(prefix) + 1 :] for file in files), key=step_order)
+    except NotFoundError as error:  # the bucket is missing
+        return error.message
+    except CloudBundleError:
+        below = []
+    if deeper := [name.removesuffix(names.INDEX) for name in below if name.endswith(names.INDEX)]:
+        return f"no checkpoint is directly in this folder. Give one below it: {some_of(deeper)}."
+    if below:
+        return f"the folder holds no checkpoint, only {some_of(below, 5)}. Check the path."
+    hint = "" if names.is_root(path) else nearby(env, prefix)
+    return f"no checkpoint is there. {hint or 'Check the path.'}"
+
+
+def nearby(env: Env, path: str) -> str:
+    """An offer of the checkpoints beside a path, if there are any."""
+    with suppress(CloudBundleError):
+        beside = map(names.base_of, checkpoints_among(env, env.list(names.folder_of(path))))
+        if close := difflib.get_close_matches(names.base_of(path), list(beside), 5, 0):
+            return f"Did you mean {some_of(close)}, in the same folder?"
+    return ""
