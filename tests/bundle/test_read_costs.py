@@ -1,0 +1,160 @@
+"""What reads fetch, and which of them are checked."""
+
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import cloudbundle as cb
+from cloudbundle.env.local import LocalEnv
+from cloudbundle.testing import FaultEnv
+from tests.support import golden
+from tests.support.samples import assert_same, sample, slices_of
+
+TABLE = sample("int32", (4000, 256))
+ROW = TABLE[0].nbytes
+QUARTERS = [((start, 0), (1000, 256)) for start in range(0, 4000, 1000)]
+
+
+def opened(store, tensors, verify="auto", **options):
+    """A reader, and a proxy that has seen nothing yet."""
+    cb.save(store.url("ckpt"), tensors, storage_options=store.options, **options)
+    front = store.proxied()
+    ckpt = cb.open(front.url("ckpt"), verify=verify, storage_options=front.options)
+    assert [request.path.rpartition("/")[2] for request in front.proxy.requests] == ["ckpt.index"]
+    front.proxy.clear()
+    return ckpt, front.proxy
+
+
+def test_a_partial_read_fetches_about_what_it_needs(cloud_store):
+    ckpt, proxy = opened(cloud_store, {"plain": TABLE, "sliced": slices_of(TABLE, QUARTERS)})
+    rows_fetched = [
+        (np.s_[900:1100], 200),
+        (np.s_[-1], 1),
+        (np.s_[::-500], 8),
+        (np.s_[[3999, 5, 2000, 5]], 3),
+        (np.s_[10:20, :8], 10),
+        (np.s_[5:5], 0),
+    ]
+    for name in ckpt:
+        for key, rows in rows_fetched:
+            proxy.clear()
+            assert_same(ckpt[name][key], TABLE[key])
+            assert proxy.bytes_down <= rows * ROW + 2000, key
+
+
+def test_always_widens_a_read_to_the_pieces_that_it_touches(cloud_store):
+    ckpt, proxy = opened(cloud_store, {"w": slices_of(TABLE, QUARTERS)}, "always")
+    assert_same(ckpt["w"][1500], TABLE[1500])
+    assert 1000 * ROW <= proxy.bytes_down < 1010 * ROW
+
+
+def test_chunk_checksums_keep_a_checked_read_small(cloud_store):
+    ckpt, proxy = opened(cloud_store, {"w": TABLE}, "always", chunk_checksums=True)
+    assert_same(ckpt["w"][1500], TABLE[1500])
+    assert proxy.bytes_down <= 66 * ROW
+
+
+def test_small_neighbours_share_a_request(cloud_store):
+    tensors = {f"t{n}": sample("int32", (16,), n) for n in range(500)}
+    ckpt, proxy = opened(cloud_store, tensors)
+    assert_same(ckpt.read(), tensors)
+    assert len(proxy.requests) == 1
+    assert_same({name: tensor.read() for name, tensor in ckpt.items()}, tensors)
+    assert len(proxy.requests) < 10
+
+
+def test_a_large_tensor_is_fetched_in_concurrent_parts(cloud_store):
+    ckpt, proxy = opened(cloud_store, {"w": TABLE})
+    proxy.latency = 0.2
+    assert_same(ckpt["w"].read(), TABLE)
+    assert proxy.peak_concurrency > 1
+    assert proxy.bytes_down == TABLE.nbytes
+
+
+def test_a_quick_verify_reads_no_data(cloud_store):
+    ckpt, proxy = opened(cloud_store, {"w": TABLE})
+    assert cb.verify(ckpt.path, quick=True, storage_options=proxy.storage_options).ok
+    assert all(r.path.endswith(".index") for r in proxy.requests if r.is_download)
+
+
+def test_reads_stay_within_the_memory_budget(tmp_path):
+    path, array = tmp_path / "ckpt", sample("int32", (4096, 1024))
+    cb.save(path, {"w": array}, durable=False)
+    out = np.empty(array.shape[::-1], np.int32).T
+    for work, result in [
+        (lambda: cb.load(path, memory_budget="1MiB"), array.nbytes),
+        (lambda: cb.restore(path, {"w": out}, memory_budget="1MiB"), 0),
+        (lambda: cb.verify(path, memory_budget="1MiB"), 0),
+    ]:
+        tracemalloc.start()
+        try:
+            work()
+            assert tracemalloc.get_traced_memory()[1] < result + (2 << 20)
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("layout", "verify", "key", "checked"),
+    [
+        ("plain", "auto", np.s_[...], True),
+        ("plain", "auto", np.s_[::-1], True),
+        ("plain", "auto", np.s_[:1000], False),
+        ("plain", "always", np.s_[:1], True),
+        ("plain", "never", np.s_[...], False),
+        ("sliced", "auto", np.s_[:1200], True),
+        ("sliced", "auto", np.s_[:999], False),
+        ("chunks", "auto", np.s_[:1], True),
+        ("chunks", "never", np.s_[:1], False),
+    ],
+)
+def test_which_reads_are_checked(tmp_path, layout, verify, key, checked):
+    value = slices_of(TABLE, QUARTERS) if layout == "sliced" else TABLE
+    cb.save(tmp_path / "ckpt", {"w": value}, chunk_checksums=layout == "chunks", durable=False)
+    with open(tmp_path / "ckpt.data-00000-of-00001", "r+b") as file:
+        file.write(bytes(4))
+    tensor = cb.open(tmp_path / "ckpt", verify=verify)["w"]
+    if checked:
+        with pytest.raises(cb.ChecksumError):
+            tensor[key]
+    else:
+        assert tensor[key][0, 0] == 0 != TABLE[0, 0]
+
+
+def test_a_misspelt_verify_mode_is_refused():
+    with pytest.raises(cb.InvalidArgumentError, match="always"):
+        cb.open(golden.ROOT / "merged", verify=True)
+
+
+def shards_read(calls):
+    return {int(call.path[-14:-9]) for call in calls if call.operation.startswith("read")}
+
+
+def test_v1_tries_the_preferred_shard_and_the_others_only_on_a_miss():
+    calls = []
+    env = FaultEnv(LocalEnv(), calls.append)
+    ckpt = cb.open(golden.ROOT / "v1_sharded/model.ckpt-?????-of-00002", preferred_shard=1, env=env)
+    assert ckpt["own_1"].read() == 8
+    assert shards_read(c for c in calls if not c.path.endswith(".index")) == {1}
+    assert ckpt["own_0"].read() == 7
+    assert ckpt["table"].read().shape == (4, 3)
+
+
+def test_a_preferred_shard_must_be_one_of_the_shards():
+    with pytest.raises(cb.InvalidArgumentError, match="0 to 1"):
+        cb.open(golden.ROOT / "v1_sharded", preferred_shard=2)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_v1_shards_outlive_a_missing_one(tmp_path, lost):
+    shutil.copytree(golden.ROOT / "v1_sharded", tmp_path / "run")
+    name = f"model.ckpt-0000{lost}-of-00002"
+    (tmp_path / "run" / name).unlink()
+    for given in ("run/model.ckpt", "run"):
+        ckpt = cb.open(tmp_path / given)
+        assert ckpt[f"own_{1 - lost}"].read() == 8 - lost
+        with pytest.raises(cb.NotFoundError, match=name):
+            ckpt["table"].read()
+        assert name in str(cb.verify(tmp_path / given).problems[0])
