@@ -9,7 +9,7 @@ import numpy as np
 
 from cloudbundle import dtypes
 from cloudbundle.dtypes import Array, DType
-from cloudbundle.errors import UnsupportedError
+from cloudbundle.errors import CloudBundleError, UnsupportedError
 
 
 def is_torch(value: Any) -> bool:
@@ -18,11 +18,13 @@ def is_torch(value: Any) -> bool:
 
 def torch_dtype(tensor: Any) -> DType:
     name = str(tensor.dtype).removeprefix("torch.")
-    if tensor.is_quantized or name not in dtypes.BY_NAME:
+    if name.startswith("q") or name not in dtypes.BY_NAME:
         raise UnsupportedError(f"a checkpoint cannot hold {tensor.dtype} values. Convert them.")
-    if str(tensor.layout) != "torch.strided" or tensor.is_meta or hasattr(tensor, "device_mesh"):
+    if tensor.is_meta or sys.modules["torch"].nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("this PyTorch tensor has no values yet. Initialise the model first.")
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested or hasattr(tensor, "device_mesh"):
         raise UnsupportedError(
-            "it is a sparse, meta or distributed PyTorch tensor. Give a dense one; "
+            "it is a sparse, nested or distributed PyTorch tensor. Give a dense one; "
             "cloudbundle.integrations.torch saves DTensors."
         )
     return dtypes.BY_NAME[name]
@@ -67,7 +69,9 @@ def to_array(value: Any) -> Array:
         array = np.asarray(plain)
         if array.dtype.kind in "SU":  # those types would drop final NUL bytes
             array = np.array(plain, object)
-    except (ValueError, TypeError, AttributeError) as error:
+    except (MemoryError, CloudBundleError):
+        raise
+    except Exception as error:  # each framework refuses with classes of its own
         raise UnsupportedError(f"this {type(value).__name__} is not an array ({error}).") from error
     if from_tensorflow and value.dtype.is_quantized:  # it hands those over as plain integers
         return array.view(dtypes.BY_NAME[value.dtype.name].numpy)

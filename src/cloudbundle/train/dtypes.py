@@ -68,7 +68,9 @@ class DType:
         return _numbered, (self.as_datatype_enum,)
 
 
-_numbered = cache(DType)
+@cache
+def _numbered(number: int) -> DType:
+    return DType(number)
 
 
 def as_dtype(type_value: Any) -> DType:
