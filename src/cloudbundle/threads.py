@@ -20,7 +20,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 POLL_SECONDS = 0.1
-CLEAN_UP_SECONDS, HURRIED_SECONDS = 10.0, 1.1
+CLEAN_UP_SECONDS, HURRIED_SECONDS = 10.0, 0.9
 _current = threading.local()
 
 

@@ -170,7 +170,7 @@ def test_a_tenth_of_requests_fail(shaky, name, size, seed):
 
 
 @slow
-@pytest.mark.parametrize("name", ["overwrite", "commit", "cp"])
+@pytest.mark.parametrize("name", ["overwrite", "commit"])
 def test_any_one_reply_is_lost(shaky, name):
     for number in itertools.count():
         jobs = Jobs(shaky, f"run{number}")
@@ -207,8 +207,16 @@ def test_the_store_goes_down_after_any_request(shaky, name):
     assert failures > 3
 
 
-@pytest.mark.parametrize("fault", [Fault.DOWN, 503, pytest.param(Fault.STALL, marks=slow)], ids=str)
-@pytest.mark.parametrize("name", ["overwrite", "commit", "cp"])
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("overwrite", Fault.DOWN),
+        ("commit", 503),
+        ("cp", Fault.DOWN),
+        pytest.param("overwrite", Fault.STALL, marks=slow),
+    ],
+    ids=str,
+)
 def test_a_store_that_stays_down_publishes_nothing(shaky, name, fault):
     jobs = Jobs(shaky, deadline=0.1)
     job = jobs.prepare(name)

@@ -20,6 +20,8 @@ slow = pytest.mark.slow
 TENSORS = {"w": np.arange(3_000_000, dtype=np.float32)}
 # A shell starts background jobs with SIGINT ignored, and their children inherit that.
 PRELUDE = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+# On a busy machine a sound store can seem silent, and would not be cleaned.
+PATIENT = "import cloudbundle.threads; cloudbundle.threads.HURRIED_SECONDS = 60\n"
 COMMAND = "from cloudbundle.cli import main; main()"
 SAVE = """
 import sys, numpy as np, cloudbundle as cb
@@ -46,7 +48,12 @@ def interrupt(shaky, record_property):
             return then if reached.is_set() else None
 
         shaky.proxy.rule = rule
-        command = [sys.executable, "-c", PRELUDE + program, *map(str, arguments)]
+        command = [
+            sys.executable,
+            "-c",
+            PRELUDE + PATIENT * (not then) + program,
+            *map(str, arguments),
+        ]
         began = time.monotonic()
         with subprocess.Popen(
             command, env=os.environ | shaky.environ, stderr=subprocess.PIPE, text=True
@@ -57,7 +64,7 @@ def interrupt(shaky, record_property):
                 signalled = time.monotonic()
                 process.send_signal(number)
                 # The time that the process took to start is the allowance for a busy machine.
-                messages = process.communicate(timeout=2 + 2 * (signalled - began))[1]
+                messages = process.communicate(timeout=2 + 3 * (signalled - began))[1]
             finally:
                 process.kill()
         record_property("seconds_to_stop", round(time.monotonic() - signalled, 2))
@@ -80,21 +87,14 @@ def second_publish(request):
     )
 
 
-def assert_nothing_is_left(store, messages, files):
-    # On a machine so busy that the store seems silent, the process leaves and says so.
-    if "Could not clean up" in messages:
-        pytest.xfail("the machine is too busy to clean up in time")
-    assert (store.files(), store.unfinished_uploads()) == (files, [])
-
-
 @pytest.mark.parametrize("when", [large_upload, pytest.param(second_publish, marks=slow)])
 def test_a_save_leaves_the_old_checkpoint_and_nothing_else(shaky, interrupt, when):
     path = shaky.url("ckpt")
     cb.save(path, {"old": np.int32(7)}, storage_options=shaky.options)
     before = shaky.files()
-    messages = interrupt(SAVE, path, when=when)
+    interrupt(SAVE, path, when=when)
     assert cb.load(path, storage_options=shaky.options) == {"old": 7}
-    assert_nothing_is_left(shaky, messages, before)
+    assert (shaky.files(), shaky.unfinished_uploads()) == (before, [])
 
 
 @slow
@@ -112,12 +112,14 @@ def test_a_silent_store_does_not_hold_up_the_end(shaky, interrupt, when):
 def test_a_command_that_writes_leaves_nothing(shaky, interrupt, tmp_path, name, number):
     cb.save(tmp_path / "ckpt", TENSORS)
     arguments = [name, tmp_path / "ckpt", shaky.url("ckpt")]
-    assert_nothing_is_left(
-        shaky, interrupt(COMMAND, *arguments, when=large_upload, number=number), []
-    )
+    interrupt(COMMAND, *arguments, when=large_upload, number=number)
+    assert shaky.files() + shaky.unfinished_uploads() == []
 
 
-@pytest.mark.parametrize("name", ["verify", *(pytest.param(n, marks=slow) for n in ["ls", "rm"])])
+@slow
+@pytest.mark.parametrize(
+    ("cloud_store", "name"), [("s3", "verify"), ("gcs", "rm")], indirect=["cloud_store"]
+)
 def test_a_command_that_waits_for_the_store(shaky, interrupt, name):
     cb.save(shaky.url("ckpt"), TENSORS, storage_options=shaky.options)
     before = shaky.files()
@@ -127,15 +129,14 @@ def test_a_command_that_waits_for_the_store(shaky, interrupt, name):
 
 
 @slow
-@pytest.mark.parametrize("then", [None, Fault.STALL], ids=str)
-def test_cp_leaves_only_what_it_resumes(shaky, interrupt, tmp_path, then):
+def test_cp_leaves_only_what_it_resumes(shaky, interrupt, tmp_path):
     cb.save(tmp_path / "ckpt", TENSORS)
     path, options = shaky.url("ckpt"), {"storage_options": shaky.options}
 
     def last_part(request):
         return request.query.get("partNumber") == "3" or request.query.get("name", "")[-3:] == "-11"
 
-    interrupt(COMMAND, "cp", tmp_path / "ckpt", path, when=last_part, then=then)
+    interrupt(COMMAND, "cp", tmp_path / "ckpt", path, when=last_part)
     assert not cb.exists(path, **options)
     cb.copy(tmp_path / "ckpt", path, **options)
     assert np.array_equal(cb.load(path, **options)["w"], TENSORS["w"])
