@@ -1,0 +1,1 @@
+"""Thin bridges to distributed engines. Each module needs its engine to be installed."""
