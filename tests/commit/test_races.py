@@ -289,3 +289,12 @@ def test_numbers_wrap_before_six_digits(cloud_store):
         jobs.save(path, mark, env, overwrite=True)
         files = [f".data-0000{shard}-of-{count:05}" for shard in (0, 1)]
         assert (jobs.mark_at(path, env), jobs.names_at(path, env)) == (mark, [*files, ".index"])
+
+
+def test_a_data_set_named_like_v1_shards_is_no_part_of_the_checkpoint(store):
+    env, path = jobs.serial_env(store), store.url("train")
+    store.put("train-00000-of-00001", bytes(100))
+    jobs.save(path, 1, env)
+    jobs.save(path, 2, env, overwrite=True)
+    cb.delete(path + ".index", env=env)
+    assert store.files() == ["train-00000-of-00001"]

@@ -68,7 +68,8 @@ def delete_checkpoint(env: Env, path: str) -> str:
             "Give the path of the one to delete.",
             path=folder,
         )
-    for prefix in found or [path.rstrip("/")] * path.endswith("/"):
+    may_be_prefix = path.endswith("/") and not names.is_root(path)
+    for prefix in found or [path.rstrip("/")] * may_be_prefix:
         if delete_prefix(env, prefix):
             return prefix
     raise CheckpointNotFoundError(

@@ -53,10 +53,11 @@ class Target:
         return names.data_path(self.prefix, shard, self.claim.count(files))
 
     def commit(
-        self, uploads: Sequence[Upload], build_index: BuildIndex, *, repeatable: bool = False
+        self, uploads: Sequence[Upload | None], build_index: BuildIndex, *, repeatable: bool = False
     ) -> list[FileInfo] | None:
         """Make the uploads shards 0, 1, ... of the checkpoint. The caller discards them after.
 
+        None stands for a shard that has no file; shard 0 always has one.
         If `repeatable`, another process may be publishing the same uploads now or later, so a
         failure takes back nothing that it could still need. Gives the prefix's files as they
         were just after the commit, if it had to list them.
@@ -67,14 +68,14 @@ class Target:
             index = build_index(count)
             target._install(uploads, count, index, repeatable)
             if not locked:
-                return self._look_back(self._paths(len(uploads), count), count, index)
+                return self._look_back(list(self._by_path(uploads, count)), count, index)
             cleared = remove(self.env, target.survey.superseded_by(count, locked))
-            if cleared and count != len(uploads):
+            if cleared and count != len(uploads) and all(uploads):
                 tidy(self.env, [partial(self._close_gaps, len(uploads), count, build_index)])
             return None
 
-    def _paths(self, files: int, count: int) -> list[str]:
-        return [names.data_path(self.prefix, shard, count) for shard in range(files)]
+    def _by_path(self, uploads: Sequence[Upload | None], count: int) -> dict[str, Upload]:
+        return {names.data_path(self.prefix, n, count): one for n, one in enumerate(uploads) if one}
 
     def _look_back(self, paths: list[str], count: int, index: bytes) -> list[FileInfo] | None:
         """Remove the old files, unless a rival or a delete has been here since we began."""
@@ -111,20 +112,21 @@ class Target:
         return replace(self, survey=survey, claim=survey.claim(overwrite=True))
 
     def _install(
-        self, uploads: Sequence[Upload], count: int, index: bytes, repeatable: bool
+        self, uploads: Sequence[Upload | None], count: int, index: bytes, repeatable: bool
     ) -> None:
-        paths = self._paths(len(uploads), count)
+        staged = self._by_path(uploads, count)
+        paths = list(staged)
 
-        def publish(shard: int) -> None:
+        def publish(path: str) -> None:
             try:
-                uploads[shard].publish(paths[shard])
+                staged[path].publish(path)
             except AlreadyExistsError as error:
                 raise self.lost_race() from error
 
-        publish(0)  # of the writers that chose this N, one gets past here
+        publish(paths[0])  # of the writers that chose this N, one gets past here
         index_may_land = False
         try:
-            run_all(publish, range(1, len(uploads)), self.env.settings.concurrency)
+            run_all(publish, paths[1:], self.env.settings.concurrency)
             index_may_land = True
             refusal = self._write_index(index)
             if refusal:

@@ -131,12 +131,11 @@ def peek_index(env: Env, prefix: str) -> tuple[str, Index | None]:
 
 def v1_files(env: Env, prefix: str, files: list[FileInfo]) -> list[FileInfo]:
     """Those of the files that make up a V1 checkpoint at this prefix."""
-    shards = ((f, names.V1_SHARD.fullmatch(f.path)) for f in files)
-    return [
-        file
-        for file, shard in shards
-        if (shard and shard["prefix"] == prefix) or (file.path == prefix and is_table(env, file))
-    ]
+    shards = [f for f in files if (m := names.V1_SHARD.fullmatch(f.path)) and m["prefix"] == prefix]
+    if not any(is_table(env, shard) for shard in shards[:8]):  # TFRecord files are named alike
+        shards = []
+    lone = [f for f in files if f.path == prefix and not prefix.endswith(names.INDEX)]
+    return shards + [file for file in lone if is_table(env, file)]
 
 
 def is_table(env: Env, file: FileInfo) -> bool:
