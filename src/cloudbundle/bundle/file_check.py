@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from cloudbundle.bundle.claims import check_claims
 from cloudbundle.bundle.source import Stored
 from cloudbundle.crc import crc32c
 from cloudbundle.dtypes import Array
@@ -21,6 +22,9 @@ class FileCheck:
         self.complete = stored.format != "safetensors"
         """False if some piece has no checksum, or none that we can compute."""
         self._stored = stored
+        if stored.format == "v2":  # entries may overlap, and each costs its own work
+            pieces = [piece for _, piece in residents]
+            check_claims(stored.files, pieces, sum(piece.size for piece in pieces))
         groups: dict[tuple[int, int, bool], list[tuple[str, Entry]]] = {}
         for name, piece in residents:
             packed = stored.is_packed(piece)

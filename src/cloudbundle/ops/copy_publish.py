@@ -126,7 +126,8 @@ class _BundlePlan(Plan):
 
     def publish(self, uploads: Sequence[Upload]) -> None:
         env, target = self.job.env, self._target
-        staged, empty = dict(zip(self.manifest.data, uploads, strict=True)), []
+        staged = dict(zip(self.manifest.data, uploads, strict=True))
+        empty: list[Upload] = []
         # Shard 0 elects a writer, so it is never left out.
         wanted = {0} if self._keeps_count else set(range(self._files))
         try:
@@ -135,7 +136,7 @@ class _BundlePlan(Plan):
                 staged[shard] = env.open_write(path, durable=self.job.durable)
                 empty.append(staged[shard])
                 staged[shard].finish()
-            every = [staged.get(shard, _ABSENT) for shard in range(self._files)]
+            every = [staged.get(shard) for shard in range(self._files)]
             target.commit(every, self._index, repeatable=True)
         finally:
             discard(env, empty)
@@ -145,20 +146,6 @@ class _BundlePlan(Plan):
         if count == index.header.num_shards:
             return index.data
         return build_index(replace(index.header, num_shards=count), index.entries())
-
-
-class _Absent(Upload):
-    """A shard number that the source has no file for."""
-
-    def put(self, number: int, data: memoryview) -> None: ...
-    def finish(self) -> None: ...
-    def publish(self, path: str, *, replace: bool = False) -> None: ...
-    def discard(self) -> None: ...
-    def handle(self) -> str:
-        return ""
-
-
-_ABSENT = _Absent()
 
 
 class _FilesPlan(Plan):
