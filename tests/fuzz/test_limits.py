@@ -11,6 +11,10 @@ import pytest
 from crc32c import crc32c
 
 import cloudbundle as cb
+from cloudbundle.env import resolve
+from cloudbundle.plan.tiling import MAX_TANGLED, Tiling
+from cloudbundle.region import Box
+from cloudbundle.testing import FaultEnv
 from tests.fuzz import forge
 from tests.fuzz.bombs import BOMBS, MIB, F
 from tests.fuzz.forge import FLOAT32, UINT8, field
@@ -71,3 +75,30 @@ def test_a_value_inside_a_variant_repeats_only_so_often(tmp_path, count, allowed
     else:
         with pytest.raises(cb.UnsupportedError, match="repeats"):
             variant.tensors  # noqa: B018
+
+
+def test_a_safetensors_header_past_its_limit_is_not_read(tmp_path):
+    path = tmp_path / "m.safetensors"
+    path.write_bytes((100_000_001).to_bytes(8, "little") + b"{}")
+    os.truncate(path, 100_000_009)
+    calls = []
+    with pytest.raises(cb.CorruptError):
+        cb.open(path, env=FaultEnv(resolve(path)[0], calls.append))
+    assert sum(call.size for call in calls if call.after) < MIB
+
+
+def pinwheels(count):
+    """Rings of four slices around a centre, no two overlapping, and no cut missing them all."""
+    side, boxes = count // 2, []
+    for ring in range(count // 4):
+        far, length = side - 1 - ring, side - 1 - 2 * ring
+        boxes += [Box((ring, ring), (1, length)), Box((ring, far), (length, 1))]
+        boxes += [Box((far, ring + 1), (1, length)), Box((ring + 1, ring), (length, 1))]
+    return (side, side), boxes
+
+
+@pytest.mark.slow
+def test_interlocking_slices_are_read_only_up_to_a_limit():
+    assert Tiling(*pinwheels(MAX_TANGLED)).hole() is None
+    with pytest.raises(cb.UnsupportedError, match="interlock"):
+        Tiling(*pinwheels(4 * MAX_TANGLED))
