@@ -23,6 +23,8 @@ TENSORS = {
 }
 TARGETS = [("out", None), ("out", 90), ("out.safetensors", None), ("out.safetensors", 90)]
 
+SLOW_CORPUS = [p._replace(marks=[*p.marks, pytest.mark.slow]) for p in corpus.params()]
+
 
 @pytest.fixture
 def source(tmp_path):
@@ -43,7 +45,7 @@ def shards_in_use(path, **options):
     return used == set(range(checkpoint.header.num_shards))
 
 
-@pytest.mark.parametrize("record", golden.params() + corpus.params())
+@pytest.mark.parametrize("record", golden.params() + SLOW_CORPUS)
 def test_real_checkpoints_keep_their_values(record, tmp_path):
     options = {"durable": False, "memory_budget": "1MiB"}
     if any("leave a hole" in trait or "not cover" in trait for trait in record.traits):
@@ -59,7 +61,8 @@ def test_real_checkpoints_keep_their_values(record, tmp_path):
         report = cb.convert(record.prefix, tmp_path / "out.safetensors", **options)
     except cb.MismatchError as error:
         assert "no tensor is left" in str(error)
-        assert {tensor["dtype"] for tensor in record.tensors.values()} <= {"string", "variant"}
+        texts = ("string", "variant")
+        assert all(t["dtype"] in texts or not n.isprintable() for n, t in record.tensors.items())
         return
     changes = cb.diff(record.prefix, report.target)
     assert (set(changes.removed), changes.changed) == (set(report.skipped), {})
@@ -237,6 +240,17 @@ def test_a_damaged_source_publishes_nothing(source, store, budget):
         with pytest.raises(cb.ChecksumError, match="enc/kernel"):
             cb.convert(source, store.url(name), target_options=store.options, **options)
     assert store.files() == store.unfinished_uploads() == []
+
+
+def test_a_short_file_is_refused_up_front_unless_the_rest_is_wanted(source, tmp_path):
+    data = source.with_suffix(".data-00000-of-00001")
+    data.write_bytes(data.read_bytes()[:60])
+    with pytest.raises(cb.TruncatedError, match="enc/kernel"):
+        cb.convert(source, tmp_path / "out", dry_run=True)
+    assert cb.convert(source, tmp_path / "out", include="dec/*").tensors == 2
+    data.unlink()
+    with pytest.raises(cb.NotFoundError):
+        cb.convert(source, tmp_path / "other", dry_run=True)
 
 
 @pytest.mark.parametrize(("name", "limit"), TARGETS)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from cloudbundle.bundle.blocks import read_blocks
+from cloudbundle.bundle.diagnose import Diagnosis
 from cloudbundle.bundle.read_ahead import ReadAhead
 from cloudbundle.bundle.reading import Want, read
 from cloudbundle.bundle.source import Source
 from cloudbundle.dtypes import Array
+from cloudbundle.errors import NotFoundError
 from cloudbundle.format.entry import Entry
 from cloudbundle.region import blocks_of
 from cloudbundle.sizes import MIB
+from cloudbundle.threads import run_all
 
 _OVERHEAD = 512  # of an array that waits, and of its request
 
@@ -79,3 +83,25 @@ def in_stored_order(source: Source, entries: Mapping[str, Entry]) -> list[str]:
         return min((piece[2:5] for _, piece in source.touched(name, entry, None)), default=())
 
     return sorted(entries, key=place)
+
+
+def check_present(source: Source, entries: Mapping[str, Entry]) -> None:
+    """Refuse missing and short data files at once, before the index's sizes shape any buffer."""
+    if source.stored.format != "v2":  # the others were checked when they were opened
+        return
+    files = source.stored.files
+    ends: dict[int, int] = {}
+    for name, entry in entries.items():
+        for _, piece in source.pieces(name, entry):
+            if piece.size:
+                ends[piece.shard] = max(ends.get(piece.shard, 0), piece.offset + piece.size)
+
+    def check(shard: int) -> None:
+        with suppress(NotFoundError):
+            if files.info(shard).size >= ends[shard]:
+                return
+        files.raise_if_replaced()
+        if problem := Diagnosis(source).file_problem(shard):
+            raise problem
+
+    run_all(check, ends, files.env.settings.concurrency)

@@ -14,7 +14,7 @@ import numpy as np
 
 from cloudbundle.bundle.export import BundleExport, ExportOptions, Values
 from cloudbundle.bundle.export_safetensors import SafetensorsExport
-from cloudbundle.bundle.feed import Feed, in_stored_order, size_of
+from cloudbundle.bundle.feed import Feed, check_present, in_stored_order, size_of
 from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.reading import read
 from cloudbundle.bundle.source import Format, Source
@@ -108,6 +108,7 @@ def convert(
     entries = found.tensors()
     with naming(found.stored.path):
         plan = plan_conversion(entries, rules, to_safetensors, partial(read_graph, found))
+    check_present(found, {name: entries[name] for name in plan.names})
     values = _values(found, entries, plan, caster, to_safetensors, half)
     options = ExportOptions(limit, overwrite, durable, chunk_checksums, half)
     export = (
