@@ -234,6 +234,23 @@ def test_a_v1_file_named_as_an_index_is_refused(tmp_path):
         cb.load(tmp_path / "model")
 
 
+def test_a_bucket_that_cannot_be_listed_denies_what_is_missing(cloud_store):
+    forms = {"manager": "manager/ckpt-10", "saved_model": "saved_model/variables/variables", V1: V1}
+    for path in forms.values():
+        golden.record(path).upload(cloud_store)
+    present = tuple(cloud_store.files())
+    front = cloud_store.proxied(rule=lambda r: None if r.path.endswith(present) else 403)
+    for form, path in forms.items():
+        golden.record(path).check(cb.load(front.url(form), storage_options=front.options))
+
+
+def test_safetensors_shards_open_by_the_name_they_were_written_to(tmp_path):
+    cb.save(tmp_path / "ckpt", {"a": 1, "b": 2})
+    cb.convert(tmp_path / "ckpt", tmp_path / "model.safetensors", max_shard_size=8)
+    assert not (tmp_path / "model.safetensors").exists()
+    assert cb.load(tmp_path / "model.safetensors") == {"a": 1, "b": 2}
+
+
 def test_a_refusal_is_not_a_miss(cloud_store):
     front = cloud_store.proxied(rule=lambda _: 403)
     for call in (cb.open, cb.exists, cb.delete, cb.list_checkpoints):
@@ -291,3 +308,10 @@ def test_delete_removes_v1_files_and_a_folders_only_checkpoint(tmp_path, path):
     shutil.copytree(golden.ROOT / folder, tmp_path / folder)
     cb.delete(tmp_path / path)
     assert list(tmp_path.glob("*/*")) == []
+
+
+def test_delete_spares_a_data_set_that_is_named_like_v1_shards(tmp_path):
+    records = tmp_path / "train-00000-of-00001"
+    records.write_bytes(bytes(range(100)))
+    cb.delete(tmp_path / "train", missing_ok=True)
+    assert records.exists()

@@ -194,7 +194,8 @@ def test_a_closed_pipe_ends_it_quietly(tmp_path):
         assert process.stderr.read() == b""
 
 
-@pytest.mark.parametrize("words", ["verify {}", pytest.param("show {} w", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["verify {}", "show {} w"])
 def test_long_work_shows_a_bar_on_a_terminal(make_store, words):
     pty = pytest.importorskip("pty")
     store = make_store("gcs")

@@ -172,6 +172,8 @@ class Search:
     def _other(self, path: str, follow: bool) -> Source | None:
         shards = names.V1_SHARD.fullmatch(path) or names.V1_PATTERN.fullmatch(path)
         file = self._stat(path)
+        if not file and follow and path.endswith(names.SAFETENSORS):  # it may be in shards
+            file = self._stat(path.removesuffix(names.SAFETENSORS) + names.SAFETENSORS_INDEX)
         if shards and (source := self._sharded(shards["prefix"], shards["count"], file)):
             return source
         return self._file(file, follow) if file else self._sharded(path, None, None)
