@@ -231,6 +231,7 @@ CALLS = {
     "column": lambda path: _each_tensor(path, _column),
     "checked column": lambda path: _each_tensor(path, _column, verify="always"),
     "verify": cb.verify,
+    "copy": lambda path: cb.copy(path, os.path.dirname(path) + "-copy/m", overwrite=True),
     "delete": cb.delete,
 }
 
