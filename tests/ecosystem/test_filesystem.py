@@ -114,6 +114,12 @@ def test_mistakes_are_named(tmp_path):
         fsspec.open(f"bundle://w.npy::{tmp_path}/other")
 
 
+def test_a_missing_shard_is_not_an_empty_tree(tmp_path):
+    shutil.copy(golden.ROOT / "v1_sharded" / "model.ckpt-00000-of-00002", tmp_path)
+    with pytest.raises(cb.NotFoundError, match="shard 1"):
+        tree(tmp_path / "model.ckpt").find("")
+
+
 def test_it_is_read_only(tmp_path):
     fs = saved(tmp_path, {"w": W})
     for change in (

@@ -97,6 +97,10 @@ class BundleFileSystem(AbstractFileSystem):  # type: ignore[misc]
             "version": self._version,  # fsspec's caches compare the whole dict
         }
 
+    def walk(self, path: str, *args: Any, **kwargs: Any) -> Any:
+        self.isdir("")  # fsspec would take a failure to list the tensors for an empty tree
+        return super().walk(path, *args, **kwargs)
+
     def isdir(self, path: str) -> bool:
         path = self._strip_protocol(path)
         return not path.endswith(SUFFIX) and path in self._folders
