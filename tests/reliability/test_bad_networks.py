@@ -217,7 +217,9 @@ def test_the_store_goes_down_after_any_request(shaky, name):
     ],
     ids=str,
 )
-def test_a_store_that_stays_down_publishes_nothing(shaky, name, fault):
+def test_a_store_that_stays_down_publishes_nothing(shaky, name, fault, monkeypatch):
+    if fault in STALLS:
+        monkeypatch.setattr("cloudbundle.env.retry.STALL_SECONDS", 0.3)
     jobs = Jobs(shaky, deadline=0.1)
     job = jobs.prepare(name)
     shaky.proxy.rule = lambda _: fault if any(r.bytes_up for r in shaky.proxy.requests) else None

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 STALL_SECONDS = 15.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
-_FAIR_CHANCE = 0.7  # seconds; an attempt cut off sooner would only leave its outcome in doubt
+FAIR_CHANCE = 0.7  # seconds; an attempt cut off sooner would only leave its outcome in doubt
 _SUSPECT_ATTEMPTS = 3
 
 _log = logging.getLogger("cloudbundle")
@@ -36,10 +36,10 @@ class Request:
         self.path = path
         self.deadline = deadline
         self.doubt = False  # an attempt that failed may have taken effect all the same
-        self._patience = min(max(deadline / 3, _FAIR_CHANCE), STALL_SECONDS * (4 if slow else 1))
+        self._patience = min(max(deadline / 3, FAIR_CHANCE), STALL_SECONDS * (4 if slow else 1))
         self._grace = grace
         if self._clean_up and self._clean_up.hurried:  # there is no time for a second stall
-            self._patience = max(deadline, _FAIR_CHANCE)
+            self._patience = max(deadline, FAIR_CHANCE)
 
     def run(self, attempt: loop.Attempt[T]) -> T:
         if self._clean_up and self._clean_up.given_up:
@@ -49,7 +49,7 @@ class Request:
         with naming(self.path):
             while True:
                 threads.check_cancelled()
-                pulse = loop.Pulse(min(patience, max(left, _FAIR_CHANCE)))
+                pulse = loop.Pulse(min(patience, max(left, FAIR_CHANCE)))
                 failure: Exception
                 try:
                     return loop.run(attempt, pulse, self._grace)
