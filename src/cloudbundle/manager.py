@@ -147,8 +147,6 @@ class CheckpointManager:
         """Make the checkpoint that something else wrote at `path(step)` the latest; then prune."""
         path = self.path(step)
         self.wait()
-        if problem := bundle_problem(self._env, path):
-            raise problem
         self._enter(path)
         return path
 
@@ -205,6 +203,9 @@ class CheckpointManager:
 
     def _enter(self, path: str) -> None:
         """The state file lists a step until it is gone, so a crash cannot make us forget one."""
+        # Even our own save may have holes between its slices, and must not displace a good one.
+        if problem := bundle_problem(self._env, path):
+            raise problem
         name = names.base_of(path)
         history, listed = self._publish(name)
         try:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import cloudbundle as cb
-import cloudbundle.env.s3  # noqa: F401 (once, before the forks)
+import cloudbundle.env.s3
 from cloudbundle.env import resolve
 from cloudbundle.integrations import torch as cbt
 from cloudbundle.testing import FaultEnv

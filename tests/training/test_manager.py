@@ -237,6 +237,13 @@ def test_record_takes_only_a_complete_step(tmp_path):
     assert listing(tmp_path) == files_of(2)
 
 
+def test_a_step_with_a_hole_displaces_nothing(tmp_path):
+    manager = train(tmp_path, [1], max_to_keep=1)
+    with pytest.raises(cb.MismatchError, match="'w'"):
+        manager.save(2, {"w": cb.Slice([1], [0], [2])})
+    assert manager.steps() == [1] and cb.load(tmp_path)["w"][0] == 1
+
+
 def test_a_folder_without_a_state_file_is_adopted(tmp_path):
     for step in (10, 9, 8):
         cb.save(tmp_path / f"ckpt-{step}", values(step))
