@@ -3,7 +3,7 @@ import pytest
 from tests.commit import jobs
 
 
-@pytest.fixture(params=["local", "s3", "gcs", "gcs-no-move"])
+@pytest.fixture(params=["local", "s3", "gcs", pytest.param("gcs-no-move", marks=pytest.mark.slow)])
 def any_store(request, make_store):
     return make_store(request.param)
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 
@@ -18,7 +19,8 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs fork and POSIX signals"),
     pytest.mark.filterwarnings("ignore:.*fork"),
 ]
-KINDS = ["local", pytest.param("minio", marks=pytest.mark.slow)]
+slow = partial(pytest.param, marks=pytest.mark.slow)
+KINDS = ["local", slow("minio")]
 LOST = (cb.AlreadyExistsError, cb.ChangedError, cb.NotFoundError)
 
 
@@ -56,7 +58,7 @@ def merge(path, mark, env, overwrite):
     cb.merge_bundles(sources, path, overwrite=overwrite, env=env)
 
 
-@pytest.mark.parametrize("job", [jobs.save, merge, jobs.sharded])
+@pytest.mark.parametrize("job", [jobs.save, slow(merge), slow(jobs.sharded)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_sigkill_after_each_change(make_store, start, kind, job):
     store = make_store(kind)

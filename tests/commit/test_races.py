@@ -16,6 +16,16 @@ SEEN_BY_RIVALS = {"list", "read", "stat", "write", "publish", "delete", "lock"}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+@pytest.fixture(params=["local", "gcs", slow("s3"), slow("gcs-no-move")])
+def any_store(request, make_store):
+    return make_store(request.param)
+
+
+@pytest.fixture(params=["local", "gcs", slow("s3")])
+def store(request, make_store):
+    return make_store(request.param)
+
+
 def attempt(job, *arguments):
     """Whether the job succeeded. It gets a thread of its own, as a lock is re-entrant."""
     with ThreadPoolExecutor(1) as pool:
