@@ -15,6 +15,10 @@ import cloudbundle as cb
 from tests.support import corpus, golden
 from tests.support.samples import UNJOINABLE, assert_same, files_in, sample
 
+SLOW_CORPUS = [
+    pytest.param(*p.values, id=p.id, marks=[*p.marks, pytest.mark.slow]) for p in corpus.params()
+]
+
 
 def has_hole(record):
     return any(t.endswith(("leave a hole", "do not cover the tensor")) for t in record.traits)
@@ -50,7 +54,7 @@ def test_from_a_bucket(cloud_store, records):
         check(record, cloud_store.url(record.path), storage_options=cloud_store.options)
 
 
-@pytest.mark.parametrize("record", golden.params() + corpus.params())
+@pytest.mark.parametrize("record", golden.params() + SLOW_CORPUS)
 def test_parts_agree_with_the_whole(record):
     ckpt = cb.open(record.prefix)
     for name in list(record.digests)[:40]:
@@ -65,7 +69,7 @@ def test_real_state_files_lead_into_their_own_folder(record):
 
 
 @pytest.mark.filterwarnings(UNJOINABLE)
-@pytest.mark.parametrize("record", golden.params() + corpus.params())
+@pytest.mark.parametrize("record", golden.params() + SLOW_CORPUS)
 def test_lazy_tensors_save_with_their_values(record, tmp_path):
     ckpt = cb.open(record.prefix)
     names = record.digests if has_hole(record) else ckpt

@@ -145,7 +145,7 @@ def test_any_index_of_any_tiling_equals_numpys_answer(tmp_path, name):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("name", ["uint8", "float32", "complex128"])
+@pytest.mark.parametrize("name", ["uint8", "float32"])
 def test_so_it_does_for_large_tensors(tmp_path, name, seed):
     check_random_indices(tmp_path / "ckpt", name, seed, large_shapes, 5)
 

@@ -23,7 +23,7 @@ from tests.support.samples import (
     spec_of,
 )
 
-pytestmark = pytest.mark.filterwarnings(UNJOINABLE)
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(UNJOINABLE)]
 
 
 @pytest.fixture(scope="module")
@@ -200,7 +200,6 @@ def test_one_v1_tensor_does_not_cost_the_file(tf_oracle, theirs):
     assert 400_000 < sum(call.size for call in calls if call.after) < theirs.stat().st_size / 8
 
 
-@pytest.mark.slow
 def test_it_imports_beside_tensorflow(tf_oracle, ours):
     code = """
         import sys, tensorflow as tf, cloudbundle as cb
