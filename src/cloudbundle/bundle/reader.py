@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from itertools import chain, repeat, takewhile
 from typing import Any
 
@@ -86,6 +86,9 @@ class BundleReader(Mapping[str, Tensor]):
     def __iter__(self) -> Iterator[str]:
         return self.names()
 
+    def items(self) -> ItemsView[str, Tensor]:
+        return _Items(self)
+
     def __len__(self) -> int:
         return sum(map(len, self._source.scan()))
 
@@ -105,3 +108,16 @@ class BundleReader(Mapping[str, Tensor]):
         for batch in self._source.scan(start):
             self._known.update(batch)
             yield batch
+
+
+class _Items(ItemsView[str, Tensor]):
+    """Goes through the index in batches, where the default would look up each name."""
+
+    _mapping: BundleReader
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        reads = repeat(self._mapping._reads)
+        return chain.from_iterable(
+            zip(batch, map(Tensor, reads, batch, batch.values()), strict=True)
+            for batch in self._mapping._source.scan()
+        )

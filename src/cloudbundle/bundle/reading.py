@@ -163,13 +163,12 @@ class Reading:
         self, wants: Sequence[Want], sliced: dict[int, list[Piece]]
     ) -> tuple[list[Entry], int]:
         """The pieces that the wants touch, and the bytes that reading them may cost."""
-        pieces: list[Entry] = []
+        pieces = [entry for _, entry, _, _ in wants if not entry.slices]
+        pieces += [piece for touched in sliced.values() for _, piece in touched]
         spared = 0
         for number, (_, entry, selection, _) in enumerate(wants):
-            touched = [piece for _, piece in sliced[number]] if entry.slices else [entry]
-            pieces += touched
             if selection is not None and entry.dtype.itemsize and self._verify != "always":
-                whole = sum(piece.size for piece in touched)
+                whole = sum(p.size for _, p in sliced[number]) if entry.slices else entry.size
                 spared += max(whole - partial_cost(selection, entry.dtype.itemsize), 0)
         return pieces, sum([piece.size for piece in pieces]) - spared
 

@@ -7,6 +7,7 @@ import struct
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import repeat
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -144,10 +145,10 @@ def decode_entries(rows: Rows, first: int, num_shards: int) -> list[Entry]:
     masked = byte(position[:, None] + np.arange(1, 5)).view("<u4").ravel().astype(np.int64)
     crcs: Array = unmask(masked)  # type: ignore[arg-type, assignment]
 
-    bounds = zip(starts.tolist(), np.where(usual, kind_stops, starts).tolist(), strict=True)
-    kinds = [_decode_kind(rows.data[start:stop]) for start, stop in bounds]
-    types, shapes, expected = zip(*kinds, strict=True) if kinds else ((), (), ())
-    usual &= sizes == expected
+    bounds = map(slice, rows.starts[first:], np.where(usual, kind_stops, starts).tolist())
+    kinds = list(map(_decode_kind, map(rows.data.__getitem__, bounds)))
+    types, shapes, expected = (map(itemgetter(field), kinds) for field in range(3))
+    usual &= sizes == list(expected)
     numbers = (column.tolist() for column in (shards, offsets, sizes, crcs))
     fields = zip(types, shapes, *numbers, repeat(()), repeat(b""))
     entries: list[Entry] = list(map(tuple.__new__, repeat(Entry), fields))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from cloudbundle.format import varint
 from cloudbundle.format.messages import AGAIN
 from cloudbundle.sizes import MIB
 
-_BATCH = 1 << 14
+_BATCH = 1 << 12  # few enough for their work arrays to stay in the cache
 
 
 class Strings:
@@ -24,7 +25,8 @@ class Strings:
 
     def __init__(self, array: Array) -> None:
         items = array.ravel().tolist()
-        self._items = items if set(map(type, items)) <= {bytes} else list(map(to_bytes, items))
+        all_bytes = countOf(map(type, items), bytes) == len(items)
+        self._items = items if all_bytes else list(map(to_bytes, items))
         try:
             self._lengths = np.frombuffer(bytes(map(len, self._items)), np.uint8).astype(np.int64)
         except ValueError:  # that quick way takes only lengths below 256
