@@ -30,7 +30,7 @@ def set_up():
     print(f"Installing cloudbundle and its test tools into {VENV} ...", file=sys.stderr)
     if not any(PROGRAMS.glob("pip*")) or not os.path.exists(PYTHON):
         run_step(sys.executable, "-m", "venv", str(VENV))
-    install = [PYTHON, "-m", "pip", "--disable-pip-version-check", "install", "-q", "--no-compile"]
+    install = [PYTHON, "-m", "pip", "--disable-pip-version-check", "install", "-q"]
     run_step(*install, "--editable", ".")
     # s3fs holds botocore back, and pip would spend minutes trying each newer boto3 for moto.
     ask = [PYTHON, "-c", "import botocore; print(botocore.__version__)"]
