@@ -22,7 +22,7 @@ from tests.migrate.helpers import (
     tensors,
     watched,
 )
-from tests.support import golden
+from tests.support import corpus, golden
 
 KINDS = ("local", "s3", "gcs")
 
@@ -51,7 +51,7 @@ def test_every_direction_gives_the_same_bytes(make_store, one, other):
     assert seen[-1] == (report.size, report.size) == (sum(map(len, contents(source).values())),) * 2
 
 
-@pytest.mark.parametrize("record", golden.params())
+@pytest.mark.parametrize("record", golden.params() + corpus.params())
 def test_what_tensorflow_wrote_arrives_unchanged(disk, record):
     report = cb.copy(record.prefix, disk.url() + "/", verify=True, durable=False)
     assert (report.checked, report.verified, report.format) == (True, True, record.format)
@@ -120,6 +120,15 @@ def test_parts_of_one_file_travel_together(disk, make_store):
     target = make_store("gcs").proxied(latency=0.1)
     copy(disk, "a", target, "a")
     assert target.proxy.peak_concurrency > 4
+
+
+def test_a_small_copy_takes_few_requests(make_store):
+    source, target = make_store("s3").proxied(), make_store("s3").proxied()
+    save(source, "a")
+    source.proxy.clear()
+    copy(source, "a", target, "a")
+    assert len(source.proxy.requests) <= 6, source.proxy.requests
+    assert len(target.proxy.requests) <= 9, target.proxy.requests
 
 
 def test_equal_entries_send_nothing_whatever_the_shard_count(disk, cloud_store):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -74,6 +75,16 @@ def test_finished_files_are_not_sent_again(source, store, when):
     assert report.checked
     assert report.resumed_bytes > 12_000
     assert (contents(store), store.unfinished_uploads()) == (contents(source), [])
+
+
+def test_finished_parts_are_not_sent_again_to_gcs(make_store):
+    source, target, puts = make_store("local"), make_store("gcs"), itertools.count()
+    save(source, "a", size=300_000)  # four parts
+    kill(source, target, lambda c: c.operation == "put" and next(puts) == 4, memory_budget=MIB)
+    again = target.proxied()
+    assert copy(source, "a", again, "a").checked
+    assert MIB < again.proxy.bytes_up < 2 * MIB
+    assert contents(target) == contents(source)
 
 
 def test_a_kill_after_the_commit_is_tidied_by_the_next_run(source, store):
@@ -183,7 +194,9 @@ def test_failing_at_each_step_of_a_move_over_another_checkpoint(make_store, kind
     assert step > 20
 
 
-def test_sigkill_then_only_the_missing_parts_are_sent(make_store):
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+@pytest.mark.parametrize("how", ["SIGKILL", pytest.param("SIGINT", marks=pytest.mark.slow)])
+def test_after_a_signal_only_the_missing_parts_are_sent(make_store, how):
     source, target = make_store("local"), make_store("minio")
     save(source, "a", size=2 * MIB)  # five parts
     stalled = threading.Event()
@@ -199,16 +212,16 @@ def test_sigkill_then_only_the_missing_parts_are_sent(make_store):
     with subprocess.Popen([sys.executable, "-m", "cloudbundle", *arguments], env=environ) as child:
         try:
             assert stalled.wait(120)
+            child.send_signal(getattr(signal, how))
+            assert child.wait(60) == (130 if how == "SIGINT" else -signal.SIGKILL)
         finally:
             child.kill()
     assert target.unfinished_uploads() == ["a" + DATA]
     assert not cb.exists(target.url("a"), storage_options=target.options)
     again = target.proxied()
     assert copy(source, "a", again, "a").checked
-    assert [r.query["partNumber"] for r in again.proxy.requests if "partNumber" in r.query] in (
-        ["4", "5"],
-        ["5", "4"],
-    )
+    sent = [r.query["partNumber"] for r in again.proxy.requests if "partNumber" in r.query]
+    assert sorted(sent) == ["4", "5"]
     assert again.proxy.bytes_up < 10 * MIB
     assert (contents(target), target.unfinished_uploads()) == (contents(source), [])
 
