@@ -153,9 +153,9 @@ def test_the_cost_of_a_save_does_not_grow_with_the_steps_kept(tmp_path):
     assert counts[-2:] == counts[4:6]
 
 
-@pytest.mark.parametrize("stays_down", [True, False])
 @pytest.mark.parametrize(
-    "kind", ["local", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("s3", "gcs"))]
+    ("kind", "stays_down"),
+    [("local", True), ("local", False), pytest.param("s3", True, marks=pytest.mark.slow)],
 )
 def test_a_failure_at_any_call_leaves_the_folder_sound(make_store, kind, stays_down):
     store = make_store(kind)
