@@ -1,0 +1,50 @@
+"""The operating system's errors, as our own."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cloudbundle.errors import (
+    AccessDeniedError,
+    AlreadyExistsError,
+    CloudBundleError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
+
+MISSING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+
+
+@contextmanager
+def translated(path: str) -> Iterator[None]:
+    try:
+        yield
+    except CloudBundleError:
+        raise
+    except OSError as error:
+        raise _translate(error, path) from error
+
+
+def _translate(error: OSError, path: str) -> CloudBundleError:
+    # Windows reports opening a folder as a refusal.
+    if error.errno in MISSING or (os.name == "nt" and os.path.isdir(path)):
+        return NotFoundError("no such file. Check the path.", path=path)
+    if error.errno == errno.EEXIST:
+        return AlreadyExistsError("the file already exists.", path=path)
+    if error.errno in (errno.EACCES, errno.EPERM):
+        return AccessDeniedError(
+            "permission denied. Check that you may use the file, and that its folder is not "
+            "read-only.",
+            path=path,
+        )
+    if error.errno == errno.EROFS:
+        return AccessDeniedError("the file system is read-only. Write elsewhere.", path=path)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StorageError("the disk is full. Free some space, or write elsewhere.", path=path)
+    if error.errno == errno.EXDEV:
+        return UnsupportedError("a move between devices is not atomic. Copy it.", path=path)
+    return StorageError(f"{error.strerror or error}. Check the path and the disk.", path=path)
