@@ -1,11 +1,13 @@
-"""Write the bundles that pin cloudbundle's own two fields: python tests/golden_own/make.py
+"""Write the bundles that pin cloudbundle's own fields: python tests/golden_own/make.py
 
 The files that are here must stay readable for ever. For a new version of a field, add a bundle.
 """
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 import cloudbundle as cb
 
@@ -19,6 +21,7 @@ CHUNKED = {
     "words": np.array([b"one", b"two"], object),
 }
 SHARDED = {"bias": np.array([1, 2], "i4"), "w": np.arange(8, dtype="f4").reshape(4, 2)}
+METADATA = {"format": "pt"}
 
 
 def make(root):
@@ -29,6 +32,9 @@ def make(root):
         tensors = {"w": rows, "bias": SHARDED["bias"]} if rank else {"w": rows}
         receipts.append(cb.write_shard(path, tensors, rank=rank, world_size=2, run_id=RUN_ID))
     cb.commit_shards(path, receipts)
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.numpy.save_file(SHARDED, f"{folder}/model.safetensors", METADATA)
+        cb.convert(f"{folder}/model.safetensors", root / "metadata" / "model")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import hashlib
 import struct
 
 import pytest
+import safetensors
 from crc32c import crc32c
 
 import cloudbundle as cb
@@ -11,9 +12,9 @@ from cloudbundle.format.chunks import chunks_of
 from cloudbundle.format.index import Index
 from tests.fuzz.forge import field
 from tests.fuzz.targets import same
-from tests.golden_own.make import CHUNKED, ROOT, RUN_ID, SHARDED, make
+from tests.golden_own.make import CHUNKED, METADATA, ROOT, RUN_ID, SHARDED, make
 
-BUNDLES = {"chunked": CHUNKED, "sharded": SHARDED}
+BUNDLES = {"chunked": CHUNKED, "sharded": SHARDED, "metadata": SHARDED}
 
 
 def holds(loaded, expected):
@@ -58,3 +59,10 @@ def test_the_run_field_is_as_documented():
     digest = hashlib.sha256(RUN_ID.encode()).digest()[:16]
     assert field(1, 2) + field(3, field(1, 1)) + field(1000, digest) in index
     assert Index(index).run == digest
+
+
+def test_the_metadata_field_is_as_documented(tmp_path):
+    entries = Index((ROOT / "metadata" / "model.index").read_bytes()).entries()
+    assert entries[b"bias"].extra == field(1001, b'{"format": "pt"}')
+    cb.convert(ROOT / "metadata", tmp_path / "m.safetensors")
+    assert safetensors.safe_open(tmp_path / "m.safetensors", "numpy").metadata() == METADATA
