@@ -1,5 +1,8 @@
 """TensorFlow checkpoints on local disk, S3 and GCS, without TensorFlow."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from cloudbundle.api import (
     delete,
     exists,
@@ -10,6 +13,7 @@ from cloudbundle.api import (
     restore_tensors,
     save,
 )
+from cloudbundle.background import save_async
 from cloudbundle.bundle.merge import merge_bundles
 from cloudbundle.bundle.reader import BundleReader
 from cloudbundle.bundle.run import ShardReceipt
@@ -40,6 +44,15 @@ from cloudbundle.format.entry import Header
 from cloudbundle.format.variants import Variant
 from cloudbundle.ops.verify import VerifyReport, verify
 
+if TYPE_CHECKING:
+    from cloudbundle import train
+    from cloudbundle.manager import CheckpointManager
+    from cloudbundle.ops.convert import ConvertReport, convert
+    from cloudbundle.ops.copy import CopyReport, copy
+    from cloudbundle.ops.diff import DiffReport, diff
+    from cloudbundle.ops.gc import GcReport, gc
+    from cloudbundle.ops.sync import SyncReport, sync
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -48,11 +61,16 @@ __all__ = [
     "BundleReader",
     "BundleWriter",
     "ChangedError",
+    "CheckpointManager",
     "CheckpointNotFoundError",
     "ChecksumError",
     "CloudBundleError",
+    "ConvertReport",
+    "CopyReport",
     "CorruptError",
+    "DiffReport",
     "Env",
+    "GcReport",
     "Header",
     "InvalidArgumentError",
     "MismatchError",
@@ -63,6 +81,7 @@ __all__ = [
     "Slice",
     "StorageError",
     "StoredSlice",
+    "SyncReport",
     "Tensor",
     "TensorNotFoundError",
     "TruncatedError",
@@ -70,8 +89,12 @@ __all__ = [
     "Variant",
     "VerifyReport",
     "commit_shards",
+    "convert",
+    "copy",
     "delete",
+    "diff",
     "exists",
+    "gc",
     "list_checkpoints",
     "load",
     "merge_bundles",
@@ -79,6 +102,33 @@ __all__ = [
     "restore",
     "restore_tensors",
     "save",
+    "save_async",
+    "sync",
+    "train",
     "verify",
     "write_shard",
 ]
+
+# These are imported at first use, so that a short program starts quickly.
+_LAZY = {
+    "manager": ["CheckpointManager"],
+    "ops.convert": ["convert", "ConvertReport"],
+    "ops.copy": ["copy", "CopyReport"],
+    "ops.diff": ["diff", "DiffReport"],
+    "ops.gc": ["gc", "GcReport"],
+    "ops.sync": ["sync", "SyncReport"],
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name == "train":
+            return _import_module("cloudbundle.train")
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(_import_module(f"cloudbundle.{module}"), name)
+        raise AttributeError(f"module 'cloudbundle' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

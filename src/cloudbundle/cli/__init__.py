@@ -20,9 +20,16 @@ COMMANDS = (
     "ls",
     "show",
     "verify",
+    "diff",
+    "cp",
+    "sync",
+    "convert",
     "merge",
     "commit",
+    "latest",
+    "gc",
     "rm",
+    "run",
 )
 
 
@@ -35,6 +42,10 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         return command
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        # On Windows click would expand `?` and `*`, but our paths and patterns are literal.
+        return super().main(*arguments, **{"windows_expand_args": False, **options})
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
