@@ -9,6 +9,8 @@ import pytest
 
 import cloudbundle as cb
 from cloudbundle import errors
+from cloudbundle.format.entry import Header
+from cloudbundle.format.index import Index, build_index
 from moto_fixtures.proxy import Fault, at_random, first
 from tests.migrate.helpers import (
     DATA,
@@ -72,6 +74,17 @@ def test_absent_shards_stay_absent(make_store, store):
     copy(source, "ckpt", store, "ckpt", overwrite=True)
     assert_holds(store, "ckpt", values)
     assert len(store.files()) == 2
+
+
+def test_an_absent_first_shard_stays_absent(disk, store):
+    values = save(disk, "a")
+    index = Index(disk.get("a.index"))
+    moved = {key: entry._replace(shard=1) for key, entry in index.entries().items()}
+    disk.put("a.index", build_index(Header(3), moved))
+    os.rename(disk.url("a" + DATA), disk.url("a.data-00001-of-00003"))
+    copy(disk, "a", store, "a")
+    assert contents(store) == contents(disk)
+    assert_holds(store, "a", values)
 
 
 def test_an_empty_checkpoint_is_copied(disk):

@@ -128,7 +128,7 @@ class _BundlePlan(Plan):
         env, target = self.job.env, self._target
         staged = dict(zip(self.manifest.data, uploads, strict=True))
         empty: list[Upload] = []
-        # Shard 0 elects a writer, so it is never left out.
+        # Shard 0 elects a writer, so it is there during the commit even if the source has none.
         wanted = {0} if self._keeps_count else set(range(self._files))
         try:
             for shard in wanted - staged.keys():
@@ -137,7 +137,10 @@ class _BundlePlan(Plan):
                 empty.append(staged[shard])
                 staged[shard].finish()
             every = [staged.get(shard) for shard in range(self._files)]
-            target.commit(every, self._index, repeatable=True)
+            with env.lock(target.prefix):
+                target.commit(every, self._index, repeatable=True)
+                if self._keeps_count and empty:
+                    remove(env, [target.data_path(0, self._files)])
         finally:
             discard(env, empty)
 
