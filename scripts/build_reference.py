@@ -61,7 +61,7 @@ def signature(name, function):
     parameters = [p.replace(annotation=p.empty) for p in plain.parameters.values()]
     parameters = [p for p in parameters if p.name not in ("self", "cls")]
     text = name + str(inspect.Signature(parameters))
-    if plain.return_annotation not in (plain.empty, None, "None"):
+    if plain.return_annotation not in (plain.empty, None, "None", "R"):
         text += f" -> {plain.return_annotation}"
     return textwrap.fill(text, 96, subsequent_indent="    ", break_on_hyphens=False)
 
@@ -87,7 +87,7 @@ def describe_class(name, kind):
     for key, member in members.items():
         if inspect.isfunction(member) or isinstance(member, property):
             call = key if isinstance(member, property) else " ".join(signature(key, member).split())
-            line = f"- `{call}` {docstring(member)}"
+            line = f"- `{call}`: {docstring(member)}".rstrip(": ")
             lines.append(textwrap.fill(" ".join(line.split()), 100, subsequent_indent="  "))
     yield "\n".join(lines)
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from cloudbundle.bundle.values import Value, flat_bytes
-from cloudbundle.bundle.writer import Prepared, prepare_all, write_bundle
+from cloudbundle.bundle.values import Prepared, Value, flat_bytes
+from cloudbundle.bundle.writer import prepare_all, write_bundle
 from cloudbundle.engine.commit import check_prefix
 from cloudbundle.env.base import Env
 from cloudbundle.env.resolve import Options, PathLike, resolve

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from cloudbundle.bundle.run import Run, ShardReceipt, Terms
-from cloudbundle.bundle.writer import Prepared, Writer, prepare_all, total_size
+from cloudbundle.bundle.values import Prepared
+from cloudbundle.bundle.writer import Writer, prepare_all, total_size
 from cloudbundle.engine.commit import Target, check_prefix
 from cloudbundle.engine.survey import Survey, peek_index
 from cloudbundle.engine.upload import tidy
@@ -137,7 +138,7 @@ class ShardWriter(Writer[ShardReceipt]):
             *self._identity, attempt, claim, uploads[0].handle(), self._replicas, index
         )
         # A committer may take the receipt even if posting it seems to fail.
-        self._clean_up.detach()
+        self._finalizer.detach()
         self._run.post(receipt)
         tidy(self._target.env, [partial(self._withdraw_if_late, receipt, uploads[0])])
         return receipt

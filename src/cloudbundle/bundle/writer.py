@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from cloudbundle.bundle.contents import Contents, Splitter
-from cloudbundle.bundle.values import Prepared as Prepared
-from cloudbundle.bundle.values import prepare
+from cloudbundle.bundle.values import Prepared, prepare
 from cloudbundle.engine.commit import Target
 from cloudbundle.engine.upload import Uploader
 from cloudbundle.env.base import Env, Upload, temp_name
@@ -49,7 +48,7 @@ class Writer(ABC, Generic[R]):
         self._mutex = threading.RLock()
         self._ended: str | None = None
         uploader = Uploader(target.env, budget, meter)
-        self._clean_up = weakref.finalize(self, _abort, uploader, os.getpid())
+        self._finalizer = weakref.finalize(self, _abort, uploader, os.getpid())
         self._contents = Contents(
             uploader,
             open_file,
@@ -120,6 +119,11 @@ class Writer(ABC, Generic[R]):
             self._ended = "failed"
             self._clean_up()
             raise
+
+    def _clean_up(self) -> None:
+        # Calling the finalizer itself does nothing once Python has begun to exit.
+        if pending := self._finalizer.detach():
+            _abort(*pending[2])
 
     def _check_open(self) -> None:
         if self._ended:

@@ -54,7 +54,8 @@ class Client:
         }
         key = frozen([cls, options, chosen])
         with threads.holding(_building):
-            client = _cache[key] = _cache.pop(key, None) or cls(options)
+            known = _cache.pop(key, None)
+            client = _cache[key] = known or cls(options)
             for oldest in [*_cache][:-MAX_CLIENTS]:
                 _cache.pop(oldest, None)
             return cast(C, client)

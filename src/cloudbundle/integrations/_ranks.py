@@ -40,7 +40,7 @@ class Ranks:
         replies = None
         if reports is not None:
             failure = next((error for _, error in reports if error), None)
-            answers = None
+            answers: Sequence[R | None] | None = None
             if failure:
                 _attempt(undo)
             else:

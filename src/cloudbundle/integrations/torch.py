@@ -210,10 +210,11 @@ class _Load:
         return ["dict", [[name, ["tensor", name]] for name in self._reader]]
 
     def _on_cpu(self, part: Slice) -> Slice:
-        if not is_torch(part.array) or part.array.device.type in ("cpu", "meta"):
+        tensor: Any = part.array
+        if not is_torch(tensor) or tensor.device.type in ("cpu", "meta"):
             return part
-        staged = torch.empty(part.array.shape, dtype=part.array.dtype, device="cpu")
-        self._staged.append((part.array, staged))
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        self._staged.append((tensor, staged))
         return Slice(staged, part.offset, part.full_shape)
 
     def _note_lacking(self, kind: str, name: str) -> None:

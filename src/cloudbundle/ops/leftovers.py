@@ -105,7 +105,8 @@ class Scan:
     def owners(self) -> list[Owner]:
         """Raises at an index that cannot be read, since any data file may be one of its own."""
         owners: dict[str, Owner] = {}
-        for source in (*self._inside(), *self._uploads):
+        sources: list[FileInfo | UnfinishedUpload] = [*self._inside(), *self._uploads]
+        for source in sources:
             found = classify(source.path)
             if isinstance(source, UnfinishedUpload):
                 ours = found or source.path.endswith(_UPLOADED_TOO)
