@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 HERE = Path(__file__).parent
-ROUNDS = 9
-SECONDS_EACH = 12  # a contender that has run for this long sits out further rounds
+ROUNDS = 7
+SECONDS_EACH = 10  # a contender that has run for this long sits out further rounds
 
 
 class Worker(contextlib.AbstractContextManager):

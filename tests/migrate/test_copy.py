@@ -50,7 +50,11 @@ def test_every_direction_gives_the_same_bytes(make_store, one, other):
     inside = one == other != "local"
     assert (report.outcome, report.server_side, report.checked) == ("copied", inside, not inside)
     assert (report.target, report.tensors) == (target.url("new/ckpt"), 4)
-    assert seen[-1] == (report.size, report.size) == (sum(map(len, contents(source).values())),) * 2
+    assert (
+        seen[-1]
+        == (report.nbytes, report.nbytes)
+        == (sum(map(len, contents(source).values())),) * 2
+    )
 
 
 @pytest.mark.parametrize("record", golden.params() + corpus.params())

@@ -53,7 +53,7 @@ def command(source: str, target: str, as_json: bool, **options: Any) -> None:
 
 def describe(report: CopyReport) -> str:
     target = printable(report.target)
-    contents = f"{common.counted(report.tensors, 'tensor')} ({format_size(report.size)})"
+    contents = f"{common.counted(report.tensors, 'tensor')} ({format_size(report.nbytes)})"
     if report.outcome == "present":
         return f"{target} already holds these {contents}." + " Verified." * report.verified
     if report.dry_run:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from cloudbundle.crc import combine, crc32c
-from cloudbundle.dtypes import Array, as_bytes
+from cloudbundle.dtypes import as_bytes
 from cloudbundle.engine.files import REREADS, DataFiles
 from cloudbundle.env.base import Env
 from cloudbundle.plan.ranges import MAX_GAP, Request, Span, plan_requests
 from cloudbundle.progress import Meter
 from cloudbundle.sizes import MIB
-from cloudbundle.threads import in_order, run_all
+from cloudbundle.threads import run_all
 
 
 def fetch(files: DataFiles, spans: Sequence[Span], budget: int, meter: Meter) -> list[Span]:
@@ -36,19 +36,6 @@ def fetch(files: DataFiles, spans: Sequence[Span], budget: int, meter: Meter) ->
             crcs[number] = found
         bad = list(_mismatches(requests, crcs))
     return [span for span, _ in bad]
-
-
-def stream(files: DataFiles, shard: int, budget: int) -> Generator[Array]:
-    """The bytes of a whole file in order, fetched ahead. Close it when done."""
-    size = files.info(shard).size
-    limit, workers = _pace(files.env, size, budget)
-
-    def read(offset: int) -> Array:
-        data = np.empty(min(limit, size - offset), np.uint8)
-        files.read_into(shard, offset, [data])
-        return data
-
-    return in_order(read, range(0, size, limit), workers)
 
 
 def _pace(env: Env, total: int, budget: int) -> tuple[int, int]:

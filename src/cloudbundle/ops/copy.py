@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.removal import delete_prefix
@@ -23,12 +25,12 @@ from cloudbundle.errors import (
     NotFoundError,
 )
 from cloudbundle.format import names
-from cloudbundle.ops.copy_compare import links_into, same_bytes, same_entries, same_place
-from cloudbundle.ops.copy_files import Manifest, stem_of, target_prefix
-from cloudbundle.ops.copy_journal import Journal
-from cloudbundle.ops.copy_publish import Plan, make_plan
-from cloudbundle.ops.copy_salvage import salvage_to
-from cloudbundle.ops.copy_stage import Item, Job, Staging
+from cloudbundle.ops.copying.compare import links_into, same_bytes, same_entries, same_place
+from cloudbundle.ops.copying.files import Manifest, stem_of, target_prefix
+from cloudbundle.ops.copying.journal import Journal
+from cloudbundle.ops.copying.publish import Plan, make_plan
+from cloudbundle.ops.copying.salvage import salvage_to
+from cloudbundle.ops.copying.stage import Item, Job, Staging
 from cloudbundle.ops.sides import resolve_side
 from cloudbundle.ops.verify import verify_source
 from cloudbundle.progress import Meter, Progress
@@ -45,8 +47,7 @@ class CopyReport:
     outcome: Literal["copied", "present", "salvaged"]
     """`present` if the target held it already. In a dry run, what would happen."""
     tensors: int
-    size: int
-    """In bytes."""
+    nbytes: int
     dry_run: bool = False
     resumed_bytes: int = 0
     """Of the files that an interrupted copy had finished."""
@@ -107,10 +108,11 @@ def copy(
 
 
 def look_at_both(source: Source, env: Env, prefix: str) -> tuple[Manifest, Survey]:
-    looks = [lambda: Manifest.take(source), lambda: Survey.take(env, prefix)]
+    looks: list[Callable[[], Any]] = [
+        partial(Manifest.take, source),
+        partial(Survey.take, env, prefix),
+    ]
     manifest, survey = run_all(lambda look: look(), looks, 2 if env.remote else 1)
-    assert isinstance(manifest, Manifest)
-    assert isinstance(survey, Survey)
     return manifest, survey
 
 

@@ -21,10 +21,10 @@ from cloudbundle.errors import (
 )
 from cloudbundle.format import names
 from cloudbundle.ops.copy import CopyReport
-from cloudbundle.ops.copy_compare import real_path, same_place
-from cloudbundle.ops.copy_stage import Job
+from cloudbundle.ops.copying.compare import real_path, same_place
+from cloudbundle.ops.copying.stage import Job
+from cloudbundle.ops.copying.sync_round import Mirror
 from cloudbundle.ops.sides import resolve_side
-from cloudbundle.ops.sync_round import Mirror
 from cloudbundle.progress import Meter, Progress
 from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
 from cloudbundle.threads import POLL_SECONDS, sleep

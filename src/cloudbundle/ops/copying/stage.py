@@ -17,7 +17,7 @@ from cloudbundle.engine.transfer import pour, read_steadily
 from cloudbundle.engine.upload import discard
 from cloudbundle.env.base import ABSENT, Buffer, Env, FileInfo, Upload
 from cloudbundle.errors import ChangedError, CloudBundleError, StorageError, UnsupportedError
-from cloudbundle.ops.copy_journal import Journal, Note, keeps_parts
+from cloudbundle.ops.copying.journal import Journal, Note, keeps_parts
 from cloudbundle.plan.ranges import Span
 from cloudbundle.progress import Meter
 from cloudbundle.sizes import MIB

@@ -16,10 +16,10 @@ from cloudbundle.env.base import FileInfo, Upload
 from cloudbundle.errors import AlreadyExistsError, ChangedError, NotFoundError
 from cloudbundle.format import names
 from cloudbundle.format.index import build_index
-from cloudbundle.ops.copy_compare import has_its_data, same_bytes, same_entries
-from cloudbundle.ops.copy_files import Manifest, stem_of
-from cloudbundle.ops.copy_journal import notes_among
-from cloudbundle.ops.copy_stage import Item, Job, Staging
+from cloudbundle.ops.copying.compare import has_its_data, same_bytes, same_entries
+from cloudbundle.ops.copying.files import Manifest, stem_of
+from cloudbundle.ops.copying.journal import notes_among
+from cloudbundle.ops.copying.stage import Item, Job, Staging
 from cloudbundle.threads import run_all
 
 

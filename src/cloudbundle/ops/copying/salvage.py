@@ -9,10 +9,10 @@ from cloudbundle.bundle.writer import prepare_all, write_bundle
 from cloudbundle.engine.commit import Target
 from cloudbundle.errors import CorruptError, InvalidArgumentError
 from cloudbundle.format import names
-from cloudbundle.ops.copy_compare import same_place
-from cloudbundle.ops.copy_files import find_meta, stem_of
-from cloudbundle.ops.copy_plain import copy_file
-from cloudbundle.ops.copy_stage import Item, Job
+from cloudbundle.ops.copying.compare import same_place
+from cloudbundle.ops.copying.files import find_meta, stem_of
+from cloudbundle.ops.copying.plain import copy_file
+from cloudbundle.ops.copying.stage import Item, Job
 from cloudbundle.ops.verify import VerifyReport
 from cloudbundle.progress import Progress
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from cloudbundle.engine.upload import discard
 from cloudbundle.env.base import Upload
 from cloudbundle.errors import UnsupportedError
-from cloudbundle.ops.copy_stage import Item, Job, send
+from cloudbundle.ops.copying.stage import Item, Job, send
 
 
 def copy_file(job: Job, item: Item, *, replace: bool) -> None:

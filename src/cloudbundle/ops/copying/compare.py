@@ -17,7 +17,7 @@ from cloudbundle.env.base import Env, FileInfo, temp_name
 from cloudbundle.errors import AccessDeniedError, CorruptError, UnsupportedError
 from cloudbundle.format import names
 from cloudbundle.format.entry import Entry
-from cloudbundle.ops.copy_stage import Item
+from cloudbundle.ops.copying.stage import Item
 from cloudbundle.threads import run_all
 
 

@@ -21,10 +21,10 @@ from cloudbundle.errors import (
 from cloudbundle.format import names
 from cloudbundle.format.state import MAX_SIZE, format_state
 from cloudbundle.ops.copy import CopyReport, copy_checkpoint, look_at_both
-from cloudbundle.ops.copy_compare import real_path, same_bytes, starts_with
-from cloudbundle.ops.copy_plain import copy_file
-from cloudbundle.ops.copy_stage import Item, Job
-from cloudbundle.ops.sync_tree import Scanner, Tree
+from cloudbundle.ops.copying.compare import real_path, same_bytes, starts_with
+from cloudbundle.ops.copying.plain import copy_file
+from cloudbundle.ops.copying.stage import Item, Job
+from cloudbundle.ops.copying.sync_tree import Scanner, Tree
 from cloudbundle.progress import Meter, Progress
 from cloudbundle.sizes import MIB
 from cloudbundle.threads import run_all

@@ -1,0 +1,1 @@
+"""The steps of `copy` and `sync`."""
