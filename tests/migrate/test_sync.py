@@ -121,6 +121,34 @@ def test_a_bad_checkpoint_stops_no_other_and_leaves_the_state(run, disk):
     assert state_of(disk) == State("ckpt-9", ("ckpt-8", "ckpt-9"), (8, 9))
 
 
+def test_a_state_that_is_further_on_is_not_set_back(run, store):
+    save(store, "ckpt-2000")
+    put_state(store, 2000)
+    ahead = state_of(store)
+    for dry_run in (True, False):
+        report = sync(run, store, dry_run=dry_run)
+        assert [error.path for error in report.failures] == [store.url("checkpoint")]
+        assert (len(report.checkpoints), state_of(store)) == (3, ahead)
+    assert sync(run, store, overwrite=True).ok
+    assert state_of(store).latest == "ckpt-10"
+
+
+def test_a_source_that_rots_does_not_hide_its_sound_copy(run, disk):
+    sync(run, disk)
+    run.put("ckpt-10" + DATA, b"short")
+    assert not sync(run, disk).ok
+    assert state_of(disk).latest == "ckpt-10"
+
+
+@pytest.mark.parametrize(("step", "exists"), [(7, True), (2000, False)])
+def test_a_state_that_is_behind_or_dangles_is_replaced(run, disk, step, exists):
+    if exists:
+        save(disk, f"ckpt-{step}")
+    put_state(disk, step)
+    assert sync(run, disk).ok
+    assert state_of(disk).latest == "ckpt-10"
+
+
 def test_a_state_that_names_nothing_here_is_not_written(run, disk):
     put_state(run, 77)
     run.put("sub/checkpoint", b"not a state")

@@ -19,11 +19,12 @@ from cloudbundle.errors import (
     StorageError,
 )
 from cloudbundle.format import names
-from cloudbundle.format.state import MAX_SIZE, format_state
+from cloudbundle.format.state import MAX_SIZE, State, format_state
 from cloudbundle.ops.copy import CopyReport, copy_checkpoint, look_at_both
 from cloudbundle.ops.copying.compare import real_path, same_bytes, starts_with
 from cloudbundle.ops.copying.plain import copy_file
 from cloudbundle.ops.copying.stage import Item, Job
+from cloudbundle.ops.copying.sync_state import refuse_rewind
 from cloudbundle.ops.copying.sync_tree import Scanner, Tree
 from cloudbundle.progress import Meter, Progress
 from cloudbundle.sizes import MIB
@@ -178,12 +179,15 @@ class Mirror:
             return
         self.skipped.discard(path)
         self.failures.pop(path, None)
-        if self._settled.get(path) == state:
+        if (earlier := self._settled.get(path)) == state:
             return
         data, target, there = format_state(state), self.target_of(path), None
         try:
             with suppress(NotFoundError):
                 there = job.env.read(target, limit=MAX_SIZE)[0]
+            ours = isinstance(earlier, State) and there == format_state(earlier)
+            if there and not ours and not job.overwrite:
+                refuse_rewind(job.env, target, there, state)
             if there != data and not job.dry_run:
                 job.env.write(target, data, durable=job.durable)
             self.files[path] = there != data or self.files.get(path, False)
