@@ -9,6 +9,7 @@ import pytest
 
 import cloudbundle as cb
 from cloudbundle import errors
+from cloudbundle.env.gcs_client import GcsClient
 from cloudbundle.format.entry import Header
 from cloudbundle.format.index import Index, build_index
 from moto_fixtures.proxy import Fault, at_random, first
@@ -132,6 +133,21 @@ def test_within_a_store_no_data_passes(cloud_store):
     assert_holds(cloud_store, "b", values)
 
 
+def test_gcs_may_take_several_calls_to_copy_a_file(make_store, monkeypatch):
+    store, send = make_store("gcs").proxied(), GcsClient.send
+    save(store, "a")
+
+    def in_steps(client, method, route, params, *args, **options):
+        step = {"maxBytesRewrittenPerCall": "5000"} if "/rewriteTo/" in route else {}
+        return send(client, method, route, {**params, **step}, *args, **options)
+
+    monkeypatch.setattr(GcsClient, "send", in_steps)
+    assert copy(store, "a", store, "b").server_side
+    calls = [request.query for request in store.proxy.requests if "/rewriteTo/" in request.path]
+    assert [query.get("rewriteToken") for query in calls] == [None, "5000", "10000"]
+    assert store.get("b" + DATA) == store.get("a" + DATA)
+
+
 def test_parts_of_one_file_travel_together(disk, make_store):
     save(disk, "a", size=2 * MIB)
     target = make_store("gcs").proxied(latency=0.1)
@@ -230,12 +246,27 @@ def test_safetensors_are_copied_unchecked(disk):
     before = contents(disk, "a/")
     with pytest.raises(errors.InvalidArgumentError, match="convert"):
         copy(disk, index, disk, "b/ckpt")
-    with pytest.raises(errors.InvalidArgumentError, match="same checkpoint"):
-        copy(disk, index, disk, "a/n.safetensors.index.json", move=True)
+    for name, move in [("n", False), ("n", True), ("m", True)]:
+        with pytest.raises(errors.InvalidArgumentError, match="same checkpoint"):
+            copy(disk, index, disk, f"a/{name}.safetensors.index.json", move=move)
     assert not copy(disk, index, disk, "b/").checked
     copy(disk, index, disk, "c/", move=True)
     assert contents(disk, "b/") == contents(disk, "c/") == before
     assert contents(disk, "a/") == {}
+
+
+def test_safetensors_in_one_file_and_in_shards_are_rivals(disk, store):
+    disk.put("one/m.safetensors", safetensors_file("x", 1))
+    disk.put("many/m-00001-of-00001.safetensors", safetensors_file("x", 2))
+    index = {"weight_map": {"x": "m-00001-of-00001.safetensors"}}
+    disk.put("many/m.safetensors.index.json", json.dumps(index).encode())
+    copy(disk, "many", store, "b/")
+    with pytest.raises(errors.AlreadyExistsError, match="--overwrite"):
+        copy(disk, "one", store, "b/")
+    copy(disk, "one", store, "b/", overwrite=True)
+    with pytest.raises(errors.AlreadyExistsError, match="commit point"):
+        copy(disk, "many", store, "b/", overwrite=True)
+    assert contents(store, "b/") == contents(disk, "one/")
 
 
 @pytest.mark.parametrize("offset", [5000, -1], ids=["numbers", "strings"])

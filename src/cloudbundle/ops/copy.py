@@ -178,9 +178,6 @@ def _transfer(plan: Plan, may_restart: bool = True) -> CopyReport:
 def _refuse_own_target(plan: Plan) -> None:
     job, manifest, prefix = plan.job, plan.manifest, plan.survey.prefix
     stem = stem_of(manifest.source)
-    # Shards of safetensors keep their names, so in one folder they are the same files.
-    if manifest.source.stored.format == "safetensors" and manifest.source.stored.files.index:
-        stem, prefix = names.folder_of(stem), names.folder_of(prefix)
     if links_into(plan.listed, manifest.files) or same_place(
         manifest.env, stem, job.env, prefix, probe=not job.dry_run
     ):

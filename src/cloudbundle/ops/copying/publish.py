@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from cloudbundle.bundle.folder import safetensors_index_of
 from cloudbundle.bundle.v2 import V2Source
 from cloudbundle.engine.commit import Target, remove
 from cloudbundle.engine.survey import MAX_FILES, Survey, occupied_error
 from cloudbundle.engine.upload import discard
 from cloudbundle.env.base import FileInfo, Upload
-from cloudbundle.errors import AlreadyExistsError, ChangedError, NotFoundError
+from cloudbundle.errors import AlreadyExistsError, ChangedError, InvalidArgumentError, NotFoundError
 from cloudbundle.format import names
 from cloudbundle.format.index import build_index
 from cloudbundle.ops.copying.compare import has_its_data, same_bytes, same_entries
@@ -160,6 +161,7 @@ class _FilesPlan(Plan):
         self.path = prefix + stored.path.removeprefix(stem_of(manifest.source))
         every = [self._item(shard, self._name(file)) for shard, file in manifest.data.items()]
         if stored.files.index:
+            self._refuse_shared_shards()
             every.insert(0, Item.plain(manifest.env, stored.files.index, prefix))
         for item in every:
             if not item.path.startswith(prefix):  # so the survey did not list it
@@ -168,11 +170,13 @@ class _FilesPlan(Plan):
         self.items = [item for item in every if not self._is_there(item)]
         ours = {item.path for item in every}
         index = [prefix + names.INDEX] if survey.version else []
-        self._others = index + [path for path in survey.superseded_by(0, True) if path not in ours]
+        rivals = self._other_layout(ours) if stored.format == "safetensors" else []
+        superseded = [path for path in survey.superseded_by(0, True) if path not in ours]
+        self._others = index + rivals + superseded
         # A bundle at the prefix would hide these files, unless their own pattern names them.
         self.present = not self.items and not (index and self.path == prefix)
         taken = any(item.path in self.listed for item in self.items)
-        if self.present or not (taken or index or set(survey.v1_files) - ours):
+        if self.present or not (taken or index or rivals or set(survey.v1_files) - ours):
             self._others = []
         elif len(every) > 1:
             raise AlreadyExistsError(
@@ -197,6 +201,29 @@ class _FilesPlan(Plan):
             if self._others:  # an index, if there is one, comes first
                 env.delete(self._others[0])
                 remove(env, self._others[1:])
+
+    def _refuse_shared_shards(self) -> None:
+        """Shards keep their names, so two indexes in one folder would list the same files."""
+        prefix, name = self.survey.prefix, names.base_of(self.manifest.source.stored.path)
+        namesake = names.folder_of(prefix) + name
+        if namesake != prefix and self.job.env.exists(namesake):
+            raise InvalidArgumentError(
+                f"its shards would be those of {name!r} beside it, making the two the same "
+                "checkpoint. Choose another folder, or use `cloudbundle convert`.",
+                path=prefix,
+            )
+
+    def _other_layout(self, ours: set[str]) -> list[str]:
+        """A model of this name in one file where ours has shards, or the reverse. Index first."""
+        env, prefix = self.job.env, self.survey.prefix
+        stem = prefix[: prefix.rindex(names.SAFETENSORS)]
+        single, index = stem + names.SAFETENSORS, stem + names.SAFETENSORS_INDEX
+        if prefix == index:
+            return [single] if single not in ours and env.exists(single) else []
+        if index not in self.listed:
+            return []
+        files = (f.path for f in env.list(stem + "-") if f.path.endswith(names.SAFETENSORS))
+        return [index, *(path for path in files if safetensors_index_of(path) == index)]
 
     def _name(self, file: FileInfo) -> str:
         source, prefix = self.manifest.source, self.survey.prefix
