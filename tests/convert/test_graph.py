@@ -106,6 +106,13 @@ def test_an_attribute_that_is_only_called_optimizer_is_a_weight():
     assert graph.optimizer_state() == set()
 
 
+@pytest.mark.parametrize(("third", "dropped"), [("momentum", 3), ("kernel", 0)])
+def test_a_model_with_its_own_step_and_rate_is_no_optimizer(third, dropped):
+    children = {"iter": 2, "learning_rate": 3, third: 4}
+    graph = build(node(a=1), node(**children), *(node(f"a/{name}{VALUE}") for name in children))
+    assert len(graph.optimizer_state()) == dropped
+
+
 def test_the_ending_of_a_key_must_stay(slotted):
     with pytest.raises(cb.MismatchError, match="Keep the ending"):
         rewrite(slotted, {"v" + VALUE: "v"})

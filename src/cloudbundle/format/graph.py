@@ -23,9 +23,11 @@ _OPTIMIZER_MARKS = (
     {"_variables", "_iterations"},
     {"_variables", "iterations", "_learning_rate"},
     {_WEIGHTS, "_trainable_variables_indices"},
-    {"iter", "learning_rate"},
-    {"iter", "decay"},
-    {"beta1_power", "beta2_power"},
+)
+# A model may have attributes like an older optimizer's, so these count only if it has no others.
+_OLD_MARKS = ({"iter", "learning_rate"}, {"iter", "decay"}, {"beta1_power", "beta2_power"})
+_OLD_ATTRIBUTES = {"momentum", "beta_1", "beta_2", "rho", "epsilon", "weight_decay"}.union(
+    {"learning_rate_power", "l1_regularization_strength", "l2_regularization_strength"}, *_OLD_MARKS
 )
 
 
@@ -69,7 +71,8 @@ class Graph:
     def optimizers(self) -> set[int]:
         def is_optimizer(node: wire.ObjectGraph.Node) -> bool:
             names = {child.name for child in node.children}
-            return bool(node.slots) or any(marks <= names for marks in _OPTIMIZER_MARKS)
+            known = _OLD_MARKS if names <= _OLD_ATTRIBUTES else _OPTIMIZER_MARKS
+            return bool(node.slots) or any(marks <= names for marks in known)
 
         return {number for number, node in enumerate(self.nodes) if is_optimizer(node)}
 
