@@ -204,6 +204,25 @@ def test_get_refuses_to_let_names_collide_on_a_case_blind_disk(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out/A/w.npy"), W)
 
 
+@pytest.mark.parametrize("sources", [["h0/w.npy", "h1/w.npy"], ["h0", "h1"]])
+def test_a_list_of_sources_never_puts_two_tensors_in_one_file(tmp_path, sources):
+    fs, out = saved(tmp_path, {"h0/w": W, "h1/w": -W}), f"{tmp_path}/out/"
+    with pytest.raises(cb.AlreadyExistsError, match="another tensor, 'h0/w'"):
+        fs.get(sources, out, recursive=True)
+    np.testing.assert_array_equal(np.load(out + "w.npy"), W)
+    fs.get(["h1/w.npy", "h1/w.npy"], out)
+    np.testing.assert_array_equal(np.load(out + "w.npy"), -W)
+
+
+def test_a_dot_is_the_root(tmp_path):
+    fs = saved(tmp_path, {"w": W, "./w": -W, ".w": W})
+    assert fs.ls(".") == fs.ls("./") == fs.ls("")
+    assert [fs.info(path)["tensor"] for path in ("./w.npy", "./.w.npy")] == ["w", ".w"]
+    fs.get(".", str(tmp_path / "out"), recursive=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "out/w.npy"), W)
+    np.testing.assert_array_equal(np.load(tmp_path / "out/%2E/w.npy"), -W)
+
+
 @pytest.fixture(scope="module")
 def layouts(tmp_path_factory):
     array = np.arange(7 * 6 * 5, dtype=np.float64).reshape(7, 6, 5)

@@ -16,18 +16,20 @@ from cloudbundle.errors import AlreadyExistsError
 class Download:
     def __init__(self, *, recursive: bool = False) -> None:
         self.recursive = recursive
-        self._written: dict[str, list[str]] = {}
+        self._written: dict[str, list[tuple[str, str]]] = {}
 
     @contextmanager
-    def create(self, path: str) -> Iterator[BinaryIO]:
+    def create(self, path: str, tensor: str) -> Iterator[BinaryIO]:
         """The file appears only if the block ends well, since a checksum can fail last."""
         twins = self._written.setdefault(unicodedata.normalize("NFC", path).casefold(), [])
-        for twin in twins:
-            if twin != path and os.path.exists(path) and os.path.samefile(twin, path):
+        # fsspec drops the folders of a list of sources, and some disks ignore case.
+        for twin, other in twins:
+            if other != tensor and os.path.exists(path) and os.path.samefile(twin, path):
                 raise AlreadyExistsError(
-                    f"this disk does not tell it from {twin!r}, which is another tensor. "
+                    f"another tensor, {other!r}, was just written to this file. "
                     "Get the two into different folders.",
                     path=path,
+                    tensor=tensor,
                 )
         folder = Path(path).parent
         folder.mkdir(parents=True, exist_ok=True)
@@ -38,4 +40,4 @@ class Download:
             temp.replace(path)
         finally:
             temp.unlink(missing_ok=True)
-        twins.append(path)
+        twins.append((path, tensor))

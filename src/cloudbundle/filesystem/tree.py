@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, NoReturn
@@ -36,6 +37,7 @@ from cloudbundle.sizes import DEFAULT_BUDGET, MIB, parse_size
 
 _log = logging.getLogger(__name__)
 
+_ROOT = re.compile(r"\A(?:/|\.(?:/|\Z))+")  # a name's own "." is escaped, so this is no tensor's
 _FSSPEC_OPTIONS = {"asynchronous", "listings_expiry_time", "max_paths", "use_listings_cache"}
 
 
@@ -75,7 +77,7 @@ class BundleFileSystem(AbstractFileSystem):  # type: ignore[misc]
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
         stripped = super()._strip_protocol(path)
-        return stripped.lstrip("/") if isinstance(stripped, str) else stripped
+        return _ROOT.sub("", stripped) if isinstance(stripped, str) else stripped
 
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
         path = self._strip_protocol(path)
@@ -147,10 +149,12 @@ class BundleFileSystem(AbstractFileSystem):  # type: ignore[misc]
             os.makedirs(lpath, exist_ok=True)
             return
         try:
-            content = Content(self._reads, *self._tensor(self._strip_protocol(rpath)))
+            name, entry = self._tensor(self._strip_protocol(rpath))
+            content = Content(self._reads, name, entry)
             callback.set_size(content.size)
-            target = download.create(os.fspath(lpath)) if outfile is None else nullcontext(outfile)
-            with target as out:
+            with (
+                download.create(os.fspath(lpath), name) if outfile is None else nullcontext(outfile)
+            ) as out:
                 for start in range(0, content.size, _File.DEFAULT_BLOCK_SIZE):
                     out.write(data := content.read(start, start + _File.DEFAULT_BLOCK_SIZE))
                     callback.relative_update(len(data))
