@@ -80,6 +80,7 @@ def faults(env, calls):
 JOBS = [
     *itertools.product(["save", "stream", "merge", "workers", "commit"], [False, True]),
     ("merge-and-delete", False),
+    ("merge-and-delete", True),
     ("commit-by-run-id", False),
     ("workers-with-new-run-id", False),
 ]

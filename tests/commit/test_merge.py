@@ -175,6 +175,34 @@ def test_a_source_that_is_the_target_is_not_deleted(env, path, alone):
     assert len(jobs.names_at(target, env)) == 3
 
 
+@pytest.mark.parametrize("delete_sources", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_repeating_a_merge_that_used_up_its_inputs(tmp_path, in_place, delete_sources):
+    sources = save_all(tmp_path, [{"w": rows(0, 3), "a": 1}, {"w": rows(3, 6)}])
+    target = sources[0] if in_place else tmp_path / "ckpt"
+    options = {"overwrite": True, "delete_sources": delete_sources}
+    cb.merge_bundles(sources, target, **options)
+    before = contents(tmp_path)
+    if in_place or delete_sources:
+        with pytest.raises(cb.AlreadyExistsError, match="committed before"):
+            cb.merge_bundles(sources, target, **options)
+        assert contents(tmp_path) == before
+    else:
+        cb.merge_bundles(sources, target, **options)
+    np.testing.assert_equal(cb.load(target), {"w": TABLE, "a": 1})
+
+
+def test_new_inputs_never_pass_for_a_merge_that_was_committed(tmp_path):
+    target, options = tmp_path / "ckpt", {"overwrite": True, "delete_sources": True}
+    sources = save_all(tmp_path, [{"a": 1}, {"b": 1}])
+    cb.merge_bundles(sources, target, **options)
+    cb.save(sources[0], {"a": 2})
+    with pytest.raises(cb.CheckpointNotFoundError, match="part-1"):
+        cb.merge_bundles(sources, target, **options)
+    with pytest.raises(cb.MismatchError, match="duplicated"):
+        cb.merge_bundles([target, sources[0]], target, **options)
+
+
 def test_deleting_sources_spares_graphs_and_sources_that_were_saved_again(store):
     env, path = jobs.serial_env(store), store.url("ckpt")
     first, second = jobs.merge_inputs(path, 1, env)

@@ -18,12 +18,16 @@ from cloudbundle.engine.upload import discard
 from cloudbundle.env.base import Env, Upload
 from cloudbundle.env.resolve import Options, PathLike, resolve
 from cloudbundle.errors import (
+    AlreadyExistsError,
+    CorruptError,
     InvalidArgumentError,
+    MismatchError,
+    NotFoundError,
     UnsupportedError,
     naming,
 )
-from cloudbundle.format.index import build_index
-from cloudbundle.plan.merge import Part, common_header, plan_merge
+from cloudbundle.format.index import Index, build_index
+from cloudbundle.plan.merge import Part, common_header, contains, plan_merge
 from cloudbundle.progress import Meter, Progress
 from cloudbundle.sizes import DEFAULT_BUDGET, MIB, parse_size
 from cloudbundle.threads import run_all
@@ -52,11 +56,24 @@ def merge_bundles(
     env, prefix = resolve(target, storage_options, env)
     goal = Target.begin(env, prefix, overwrite=overwrite, durable=durable)
     workers = env.settings.concurrency
-    inputs = run_all(partial(_open_input, delete_sources), places, workers)
+    opened = run_all(partial(_open_input, delete_sources), places, workers)
+    inputs = [one for one in opened if isinstance(one, V2Source)]
+    if gone := [one for one in opened if isinstance(one, NotFoundError)]:
+        if delete_sources and _holds_all(goal.survey.index, inputs):
+            cause = f"the source {gone[0].path} is missing, and all that the others hold is here"
+            raise _merged_before(prefix, cause) from gone[0]
+        raise gone[0]
     with naming(prefix):
         header = common_header({one.stored.path: one.stored.header for one in inputs})
         parts = [Part(one.stored.path, one.entries()) for one in inputs]
-        entries, files = plan_merge(parts, allow_incomplete=allow_incomplete)
+        try:
+            entries, files = plan_merge(parts, allow_incomplete=allow_incomplete)
+        except MismatchError as error:
+            live = goal.survey.index
+            others = [one for one in inputs if not live or one.index.data != live.data]
+            if 0 < len(others) < len(inputs) and _holds_all(live, others):
+                raise _merged_before(prefix, "all that the other sources hold is here") from error
+            raise
     diagnoses = [Diagnosis(one) for one in inputs]
     run_all(Diagnosis.pin_files, diagnoses, workers)
 
@@ -100,13 +117,32 @@ def merge_bundles(
         run_all(_delete_input, inputs, env.settings.concurrency)
 
 
-def _open_input(will_delete: bool, place: tuple[Env, str]) -> V2Source:
-    source = locate(*place, confined=will_delete)
+def _open_input(will_delete: bool, place: tuple[Env, str]) -> V2Source | NotFoundError:
+    try:
+        source = locate(*place, confined=will_delete)
+    except NotFoundError as error:
+        return error
     if not isinstance(source, V2Source):
         raise UnsupportedError(
             "only bundles can be merged. Make one of it with `cloudbundle convert`.", path=place[1]
         )
     return source
+
+
+def _holds_all(live: Index | None, inputs: list[V2Source]) -> bool:
+    """Whether the target looks like the result of this merge, which has used up some inputs."""
+    try:
+        return live is not None and contains(live.entries(), (one.entries() for one in inputs))
+    except CorruptError:
+        return False
+
+
+def _merged_before(prefix: str, cause: str) -> AlreadyExistsError:
+    return AlreadyExistsError(
+        f"{cause}, so this merge seems to have been committed before. Nothing was changed. "
+        "If it was, `cloudbundle rm` removes the parts that remain; if not, check the sources.",
+        path=prefix,
+    )
 
 
 def _delete_input(source: V2Source) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cloudbundle.errors import MismatchError, naming, some_of
@@ -80,6 +80,19 @@ def plan_merge(
             if not all(slice_key(key, one) in entries for one in extents):
                 raise MismatchError("a slice that it lists is not stored. Save its part again.")
     return Merged(entries, list(files))
+
+
+def contains(whole: Mapping[bytes, Entry], parts: Iterable[Mapping[bytes, Entry]]) -> bool:
+    """Whether each tensor and slice of the parts is in the whole, with the same checksum."""
+
+    def content(entry: Entry) -> tuple[object, ...]:
+        return entry.dtype, entry.shape, entry.size, entry.crc
+
+    return all(
+        key in whole and content(whole[key]) == content(entry)
+        for part in parts
+        for key, entry in part.items()
+    )
 
 
 def check_slices(parent: Entry, allow_incomplete: bool) -> None:
