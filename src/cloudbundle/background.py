@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import concurrent.futures.thread  # the cloud clients need it, and it cannot load once Python exits
+import atexit
+import concurrent.futures
 import logging
 import os
 import threading
@@ -10,6 +11,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -24,6 +26,9 @@ from cloudbundle.errors import printable
 from cloudbundle.format.strings import Strings
 from cloudbundle.progress import Progress
 from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
+
+with suppress(RuntimeError):  # the cloud clients need it, and it cannot load once Python exits
+    import concurrent.futures.thread
 
 _log = logging.getLogger(__name__)
 _mutex = threading.Lock()
@@ -150,11 +155,26 @@ def _report(path: str, problem: str, process: int) -> None:
         _log.error("The background save to %s failed. %s", printable(path), problem)
 
 
+class _LastWait:
+    """Python waits for no thread if an exit handler was the first to import `threading`.
+
+    Nor does it call a handler that is registered so late, but it does drop its arguments.
+    """
+
+    def __del__(self) -> None:
+        if threading.main_thread().is_alive():  # so the usual wait has not happened
+            for save in list(_newest.values()):
+                concurrent.futures.wait([save])
+                if save._report:
+                    save._report()
+
+
 def _start_afresh() -> None:
     global _mutex
     _mutex = threading.Lock()
     _newest.clear()  # their threads did not come along
 
 
+atexit.register(id, _LastWait())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

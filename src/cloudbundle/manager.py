@@ -129,6 +129,7 @@ class CheckpointManager:
         """`commit_shards` for the shards that workers wrote to `path(step)`; then prune."""
         path = self.path(step)
         self.wait()
+        before = self._env.version(path + names.INDEX)
         commit_shards(
             path,
             receipts,
@@ -140,7 +141,8 @@ class CheckpointManager:
             durable=self._durable,
             env=self._env,
         )
-        self._enter(path)
+        if not (before and self._was_entered(path, before)):  # a repeat must not turn time back
+            self._enter(path)
         return path
 
     def record(self, step: int) -> str:
@@ -200,6 +202,15 @@ class CheckpointManager:
 
     def _is_broken(self, path: str) -> bool:
         return self._env.exists(path + names.INDEX) and bool(bundle_problem(self._env, path))
+
+    def _was_entered(self, path: str, version: str) -> bool:
+        """Whether the index is still at that version, and later steps have been recorded since."""
+        history = History.read(self._env, self._folder)
+        index = history.files.get(path + names.INDEX)
+        state = history.files.get(self._folder + names.STATE)
+        return names.base_of(path) in list(listed_in(history.state))[:-1] and bool(
+            index and state and index.version == version and index.mtime <= state.mtime
+        )
 
     def _enter(self, path: str) -> None:
         """The state file lists a step until it is gone, so a crash cannot make us forget one."""

@@ -22,8 +22,10 @@ def gated(path, options=None):
     return FaultEnv(resolve(path, options)[0], lambda call: gate.wait(120)), gate
 
 
-def run(code, *arguments, environ=None):
-    head = "import atexit, sys, threading\nimport numpy as np\nimport cloudbundle as cb\n"
+IMPORTS = "import atexit, sys, threading\nimport numpy as np\nimport cloudbundle as cb\n"
+
+
+def run(code, *arguments, environ=None, head=IMPORTS):
     command = [sys.executable, "-c", head + textwrap.dedent(code), *map(str, arguments)]
     env = {**os.environ, **(environ or {})}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
@@ -201,16 +203,30 @@ def test_python_waits_for_saves_that_begin_as_it_exits(store):
 
 def test_the_first_call_may_come_from_an_exit_handler(store):
     code = """
-        from cloudbundle import save_async
         def last_words():
-            save_async(sys.argv[1], {"n": 1})
-            save_async(sys.argv[1], {"n": 2})
+            cb.save_async(sys.argv[1], {"n": 1})
+            cb.save_async(sys.argv[1], {"n": 2})
         atexit.register(last_words)
     """
     (line,) = run(code, store.url("ckpt"), environ=store.environ).splitlines()
     assert "background save" in line and "already exists" in line
     assert cb.load(store.url("ckpt"), storage_options=store.options)["n"] == 1
     assert len(store.files()) == 2
+
+
+@pytest.mark.parametrize("early", ["sys", "threading"])
+def test_the_first_import_may_come_from_an_exit_handler(tmp_path, early):
+    code = f"""
+        import atexit, sys, {early}
+        def last_words():
+            import cloudbundle as cb
+            cb.save_async(sys.argv[1], {{"n": 1}})
+            cb.save_async(sys.argv[1], {{"n": 2}})
+        atexit.register(last_words)
+    """
+    (line,) = run(code, tmp_path / "ckpt", head="").splitlines()
+    assert "background save" in line and "already exists" in line
+    assert cb.load(tmp_path / "ckpt")["n"] == 1
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

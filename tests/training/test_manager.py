@@ -227,6 +227,24 @@ def test_steps_from_shards(store):
     assert cb.load(store.url(), storage_options=store.options)["w"].tolist() == [3, 4]
 
 
+def test_a_late_repeat_of_a_commit_changes_nothing(store):
+    options = {"storage_options": store.options}
+    manager = cb.CheckpointManager(store.url(), max_to_keep=2, **options)
+
+    def work(run_id):
+        rank = {"rank": 0, "world_size": 1, "run_id": run_id, "overwrite": True}
+        return [cb.write_shard(manager.path(1), values(1), **rank, **options)]
+
+    receipts = work("first")
+    manager.commit(1, receipts)
+    manager.save(2, values(2))
+    state = store.get("checkpoint")
+    manager.commit(1, receipts)
+    assert (manager.latest_step(), store.get("checkpoint")) == (2, state)
+    manager.commit(1, work("rolled back"), overwrite=True)
+    assert manager.latest_step() == 1
+
+
 def test_record_takes_only_a_complete_step(tmp_path):
     manager = train(tmp_path, [5], max_to_keep=1)
     with pytest.raises(cb.NotFoundError):
