@@ -150,6 +150,9 @@ def test_wrong_arguments_are_refused_at_once(tmp_path):
         (cb.MismatchError, "world_size 2, not 3", {"run_id": "r", "world_size": 3}),
         (cb.InvalidArgumentError, "give the receipts", {"receipts": []}),
         (cb.InvalidArgumentError, "write_shard gave", {"receipts": [ours, None]}),
+        (cb.InvalidArgumentError, "write_shard gave", {"receipts": 5}),
+        (cb.InvalidArgumentError, "replicated", {"receipts": [ours], "replicated": None}),
+        (cb.InvalidArgumentError, "1 to 49999", {"run_id": "new", "world_size": 50_000}),
         (cb.InvalidArgumentError, "timeout", {"run_id": "r", "world_size": 2, "timeout": None}),
     ]:
         with pytest.raises(error, match=message):
@@ -224,7 +227,7 @@ def test_another_run_neither_enters_nor_spoils(env, path, overwrite):
         cb.commit_shards(path, run_id="r", world_size=2, timeout=0, env=env)
     write_one(path, 1, 1, env)
     cb.commit_shards(path, run_id="r", world_size=2, env=env)
-    with pytest.raises(cb.AlreadyExistsError):
+    with pytest.raises(cb.AlreadyExistsError, match="Another writer committed"):
         cb.commit_shards(path, stale, overwrite=overwrite, env=env)
     assert (jobs.mark_at(path, env), jobs.names_at(path, env)) == (1, TWO_FILES)
 

@@ -49,7 +49,7 @@ def commit_shards(
     receipts that workers leave in the store. `replicated` allows duplicates of further tensors.
     """
     env, prefix = resolve(path, storage_options, env)
-    if isinstance(receipts, ShardReceipt):
+    if receipts is not None and not isinstance(receipts, Iterable):
         receipts = [receipts]
     given = None if receipts is None else list(receipts)
     if given is not None and not all(isinstance(receipt, ShardReceipt) for receipt in given):

@@ -13,7 +13,7 @@ from cloudbundle.bundle.run import Run, ShardReceipt, Terms
 from cloudbundle.bundle.values import Prepared
 from cloudbundle.bundle.writer import Writer, prepare_all, total_size
 from cloudbundle.engine.commit import Target, check_prefix
-from cloudbundle.engine.survey import Survey, peek_index
+from cloudbundle.engine.survey import MAX_FILES, Survey, peek_index
 from cloudbundle.engine.upload import tidy
 from cloudbundle.env.base import Env, Upload
 from cloudbundle.env.resolve import Options, PathLike, resolve
@@ -95,7 +95,6 @@ class ShardWriter(Writer[ShardReceipt]):
                     path=prefix,
                 )
             claim = survey.claim(overwrite)
-            claim.count(world_size)
             try:
                 terms, owned = self._run.join(Terms(claim, world_size), rank, self._replicated)
             except NotFoundError:
@@ -131,7 +130,8 @@ class ShardWriter(Writer[ShardReceipt]):
                 kept.append((key, values))
         super()._add_all(kept)
 
-    def _complete(self, entries: dict[bytes, Entry], uploads: list[Upload]) -> ShardReceipt:
+    def _complete(self, entries: dict[bytes, Entry]) -> ShardReceipt:
+        uploads = self._uploader.finish()
         attempt = f"{time.time_ns():016x}{secrets.token_hex(4)}"
         index, claim = build_index(Header(1), entries), self._target.claim
         self._receipt = receipt = ShardReceipt(
@@ -194,11 +194,13 @@ def write_shard(
 
 
 def name_set(given: Iterable[str]) -> set[str]:
+    if not isinstance(given, Iterable):
+        raise InvalidArgumentError(f"replicated is {given!r}. Give a list of names.")
     return {to_name(to_key(name)) for name in ([given] if isinstance(given, str) else given)}
 
 
 def check_world_size(world_size: Any, prefix: str) -> int:
-    if not hasattr(world_size, "__index__") or world_size < 1:
-        problem = f"world_size is {world_size!r}. Give the number of workers."
+    if not hasattr(world_size, "__index__") or not 1 <= world_size <= MAX_FILES:
+        problem = f"world_size is {world_size!r}. Give the number of workers, 1 to {MAX_FILES}."
         raise InvalidArgumentError(problem, path=prefix)
     return operator.index(world_size)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from cloudbundle.engine.files import DataFiles
-from cloudbundle.engine.survey import Claim, Survey, occupied_error, peek_index
+from cloudbundle.engine.survey import Claim, Survey, peek_index
 from cloudbundle.engine.transfer import stage_file
 from cloudbundle.engine.upload import discard, tidy
 from cloudbundle.env.base import Env, FileInfo, Upload
@@ -185,7 +185,11 @@ class Target:
 
     def lost_race(self) -> CloudBundleError:
         if not self.claim.version and self.env.exists(self.prefix + names.INDEX):
-            return occupied_error(self.prefix)
+            return AlreadyExistsError(
+                "a checkpoint already exists here. Another writer committed it after this save "
+                "began, so nothing of ours was stored. To replace it, save again and allow that.",
+                path=self.prefix,
+            )
         return ChangedError(
             "another writer got to this checkpoint first, so nothing of ours was stored. "
             "Let one job write a path, or try again.",
