@@ -21,6 +21,7 @@ from cloudbundle.errors import (
     naming,
 )
 from cloudbundle.format import names
+from cloudbundle.ops.copying.journal import notes_among
 from cloudbundle.threads import run_all
 
 _log = logging.getLogger(__name__)
@@ -29,8 +30,7 @@ ORPHAN, UNINDEXED, TEMP = "orphaned data", "data without index", "temp file"
 RECORD, JOURNAL, UPLOAD = "run record", "copy journal", "unfinished upload"
 
 _DATA = r"\.data-[0-9]{5,10}-of-[0-9]{5,10}"
-_JOURNAL = r"\.copy-[0-9a-f]{16}"
-_MEMBER = rf"{_DATA}|\.index|{RECORD_PATTERN}|{_JOURNAL}"
+_MEMBER = rf"{_DATA}|\.index|{RECORD_PATTERN}"
 _TF_PART = rf"part-[0-9]{{5}}-of-[0-9]{{5}}(?:\.index|{_DATA})(?:\.tempstate[0-9]+)?"
 # The first that fits counts. Group 1 is the owner: the prefix, or TensorFlow's temp folder.
 _KINDS = [
@@ -40,7 +40,6 @@ _KINDS = [
         (TEMP, rf"(.+?)(?:{_MEMBER})?(?:(?:{TEMP_PATTERN})+|\.tempstate[0-9]+)"),
         (TEMP, r"(.+(?:/checkpoint|(?=\.meta)))(?:\.meta)?\.tmp[0-9a-f]{32}"),
         (RECORD, rf"(.+){RECORD_PATTERN}"),
-        (JOURNAL, rf"(.+){_JOURNAL}"),
         (ORPHAN, rf"(.+){_DATA}"),
     )
 ]
@@ -76,8 +75,17 @@ class Owner:
 
 def classify(path: str) -> tuple[str, str] | None:
     """The kind and the owner of a file that a save may leave behind."""
-    matches = ((kind, pattern.fullmatch(path)) for kind, pattern in _KINDS)
-    return next(((kind, match[1]) for kind, match in matches if match), None)
+    for kind, pattern in _KINDS:
+        if match := pattern.fullmatch(path):
+            return kind, (kind == TEMP and _prefix_of_note(match[1])) or match[1]
+    prefix = _prefix_of_note(path)
+    return (JOURNAL, prefix) if prefix else None
+
+
+def _prefix_of_note(path: str) -> str:
+    """Empty unless the path is that of a note in a copy's journal."""
+    prefix = path.rpartition(".")[0]
+    return prefix if notes_among(prefix, [path]) else ""
 
 
 def is_local(path: str) -> bool:
