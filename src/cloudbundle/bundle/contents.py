@@ -121,13 +121,13 @@ class Contents:
         self._offset += sum(sizes)
         return True
 
-    def finish(self) -> tuple[dict[bytes, Entry], list[Upload]]:
+    def finish(self) -> dict[bytes, Entry]:
         for key, slices in self._slices.items():
             self._entries[key] = self._entries[key]._replace(slices=tuple(slices))
             with naming("", to_name(key)):
                 check_slices(self._entries[key], allow_incomplete=True)
         warn_of_unjoinable((key, self._entries[key]) for key in self._slices)
-        return self._entries, self._uploader.finish()
+        return self._entries
 
     def _write_numbers(self, value: Value) -> tuple[int, int, bytes]:
         write = self._uploader.write

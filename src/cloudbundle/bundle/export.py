@@ -86,6 +86,8 @@ class BundleExport:
             for name, value in values.items():
                 with naming(self.path):
                     contents.add(to_key(name), value)
-            return contents.finish()[0]
+            entries = contents.finish()
+            uploader.finish()
+            return entries
         finally:
             uploader.stop()

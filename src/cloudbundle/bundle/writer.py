@@ -8,6 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 from cloudbundle.bundle.contents import Contents, Splitter
@@ -47,7 +48,7 @@ class Writer(ABC, Generic[R]):
         self._target = target
         self._mutex = threading.RLock()
         self._ended: str | None = None
-        uploader = Uploader(target.env, budget, meter)
+        self._uploader = uploader = Uploader(target.env, budget, meter)
         self._finalizer = weakref.finalize(self, _abort, uploader, os.getpid())
         self._contents = Contents(
             uploader,
@@ -71,7 +72,7 @@ class Writer(ABC, Generic[R]):
             self._check_open()
             self._ended = "failed"
             try:
-                result = self._complete(*self._contents.finish())
+                result = self._complete(self._contents.finish())
             finally:
                 self._clean_up()
             self._ended = "finished"
@@ -93,7 +94,8 @@ class Writer(ABC, Generic[R]):
             self.finish()
 
     @abstractmethod
-    def _complete(self, entries: dict[bytes, Entry], uploads: list[Upload]) -> R: ...
+    def _complete(self, entries: dict[bytes, Entry]) -> R:
+        """Finish the uploader, and do what makes its files count."""
 
     def _add_all(self, prepared: Prepared) -> None:
         with self._mutex:
@@ -186,8 +188,10 @@ class BundleWriter(Writer[None]):
     def _planned_sizes(self, limit: int | None) -> Sequence[int]:
         return ()
 
-    def _complete(self, entries: dict[bytes, Entry], uploads: list[Upload]) -> None:
-        self._target.commit(uploads, lambda count: build_index(Header(count), entries))
+    def _complete(self, entries: dict[bytes, Entry]) -> None:
+        index = cache(lambda count: build_index(Header(count), entries))
+        likely_count = self._target.claim.count(len(self._uploader.uploads))
+        self._target.commit(self._uploader.finish(partial(index, likely_count)), index)
 
 
 class _PlannedWriter(BundleWriter):

@@ -70,9 +70,10 @@ class Uploader:
             data = data[size:]
         return crc
 
-    def finish(self) -> list[Upload]:
+    def finish(self, meanwhile: Callable[[], object] = lambda: None) -> list[Upload]:
         """Wait until every file is staged."""
         self._end_file()
+        meanwhile()
         self._pool.wait()
         self._spare = queue.SimpleQueue()
         return self.uploads

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import repeat
@@ -20,7 +22,7 @@ from cloudbundle.format import messages, varint, wire
 from cloudbundle.format.block import Rows
 from cloudbundle.format.messages import AGAIN, Extents
 
-# The tags of wire.Entry's fields, for the two functions that bypass protobuf for speed.
+# The tags of wire.Entry's fields, for the functions that bypass protobuf for speed.
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC = 0x08, 0x12, 0x18, 0x20, 0x28, 0x35
 
 
@@ -87,6 +89,31 @@ def encode_entry(entry: Entry) -> bytes:
     if slices:
         after += wire.Entry(slices=map(messages.extents_message, slices)).SerializeToString()
     return before + after + extra
+
+
+def encode_entries(entries: Sequence[Entry]) -> list[bytes]:
+    """`encode_entry` for each. The usual ones are encoded all at once."""
+    types, shapes, shards, offsets, sizes, crcs, slices, extras = (
+        list(map(itemgetter(field), entries)) for field in range(len(Entry._fields))
+    )
+    if None in crcs or any(slices):
+        return list(map(encode_entry, entries))
+    starts = np.array(offsets, np.int64)
+    tagged = np.empty(len(entries), [("tag", "u1"), ("crc", "<u4")])
+    tagged["tag"], tagged["crc"] = _CRC, mask(np.array(crcs, np.int64))  # type: ignore[arg-type]
+    around = list(map(_encode_around_offset, types, shapes, shards, sizes))
+    pieces = zip(
+        map(itemgetter(0), around),
+        repeat(bytes([_OFFSET])),
+        map(io.BytesIO(varint.encode_many(starts).data).read, varint.widths(starts).tobytes()),
+        map(itemgetter(1), around),
+        tagged.view("V5").tolist(),
+        extras,
+    )
+    values = list(map(b"".join, pieces))
+    for row in np.flatnonzero((starts == 0) | (tagged["crc"] == 0)).tolist():  # zeros are left out
+        values[row] = encode_entry(entries[row])
+    return values
 
 
 @lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ from cloudbundle.format.entry import (
     Header,
     decode_entries,
     decode_header,
-    encode_entry,
+    encode_entries,
     encode_header,
 )
 from cloudbundle.format.keys import slice_key, slice_suffix, split_slice_key, to_key, to_name
@@ -22,7 +22,7 @@ from cloudbundle.region import Box
 
 def build_index(header: Header, entries: Mapping[bytes, Entry], run: bytes = b"") -> bytes:
     keys = sorted(entries)
-    rows = zip(keys, map(encode_entry, map(entries.__getitem__, keys)), strict=True)
+    rows = zip(keys, encode_entries(list(map(entries.__getitem__, keys))), strict=True)
     return table.build(chain([(b"", encode_header(header, run))], rows))
 
 

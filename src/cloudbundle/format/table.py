@@ -14,6 +14,7 @@ MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_SIZE = 48
 _BLOCK_SIZE = 256 * 1024
 _RESTART_INTERVAL = 16
+_number = int.from_bytes  # looking it up costs as much as calling it
 
 
 class Handle(NamedTuple):
@@ -93,20 +94,25 @@ def build(rows: Iterable[tuple[bytes, bytes]]) -> bytes:
         directory_restarts.append(len(directory))
         directory.extend(_row_header(0, len(limit), len(handle)) + limit + handle)
 
-    body, count, previous, full = bytearray(), 0, b"", False
+    body, count, previous = bytearray(), 0, b""
     restarts: list[int] = []
+    room = _BLOCK_SIZE - 4  # for the rows, after the restart points and their count
     for key, value in rows:
-        if full or (count and len(key) + len(value) >= 2 * _BLOCK_SIZE):
+        length, size = len(key), len(value)
+        if len(body) >= room or (count and length + size >= 2 * _BLOCK_SIZE):
             close(_separator(previous, key))
-            body, restarts, count = bytearray(), [], 0
+            body, restarts, count, room = bytearray(), [], 0, _BLOCK_SIZE - 4
         if count % _RESTART_INTERVAL:
             shared = _shared_length(previous, key)
         else:
-            shared = 0
+            shared, room = 0, room - 4
             restarts.append(len(body))
-        body += _row_header(shared, len(key) - shared, len(value)) + key[shared:] + value
-        count, previous = count + 1, key
-        full = len(body) + 4 * len(restarts) + 4 >= _BLOCK_SIZE
+        if length | size < 128:
+            body += b"%c%c%c%b%b" % (shared, length - shared, size, key[shared:], value)
+        else:
+            body += _row_header(shared, length - shared, size) + key[shared:] + value
+        count += 1
+        previous = key
     if count:
         close(_successor(previous))
     footer = store(bytearray(), []) + store(directory, directory_restarts)
@@ -114,15 +120,13 @@ def build(rows: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 
 def _row_header(shared: int, unshared: int, size: int) -> bytes:
-    if shared | unshared | size < 128:
-        return b"%c%c%c" % (shared, unshared, size)
     return varint.encode(shared) + varint.encode(unshared) + varint.encode(size)
 
 
 def _shared_length(a: bytes, b: bytes) -> int:
-    length = len(a) if len(a) < len(b) else len(b)
-    difference = int.from_bytes(a[:length], "big") ^ int.from_bytes(b[:length], "big")
-    return length - (difference.bit_length() + 7) // 8
+    if len(a) != len(b):
+        a, b = a[: len(b)], b[: len(a)]
+    return len(a) - ((_number(a, "big") ^ _number(b, "big")).bit_length() + 7) // 8
 
 
 def _separator(last: bytes, following: bytes) -> bytes:
