@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from cloudbundle.bundle.folder import list_folder
-from cloudbundle.bundle.locate import is_there, locate
+from cloudbundle.bundle.locate import Search, is_there, locate
 from cloudbundle.bundle.reader import BundleReader
 from cloudbundle.bundle.reading import Verify, check_verify, read
 from cloudbundle.bundle.removal import delete_checkpoint
@@ -155,4 +155,7 @@ def list_checkpoints(
     env, path = resolve(folder, storage_options, env)
     if base_of(path) == STATE and env.exists(path):
         path = folder_of(path)
-    return list_folder(env, path.removesuffix("/") + "/")
+    if found := list_folder(env, path.removesuffix("/") + "/"):
+        return found
+    source = Search(env).at(path)  # an empty list would hide that this is no folder
+    return [source.stored.path] if source else []

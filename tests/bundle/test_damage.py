@@ -106,6 +106,18 @@ def test_a_file_that_pytorch_wrote(disk, legacy):
     explained(disk, "PyTorch file", "torch.load", path="m.pt")
 
 
+def test_a_page_that_begins_with_a_comment(disk):
+    disk.put(INDEX, b"<!-- sign in -->\n<!DOCTYPE html>")
+    explained(disk, "HTML page")
+
+
+def test_an_archive_of_an_index_in_its_place(disk):
+    member, index = tarfile.TarInfo(INDEX), disk.get(INDEX)
+    member.size = len(index)
+    disk.put(INDEX, (member.tobuf() + index).ljust(10240, b"\0"))
+    explained(disk, "tar archive")
+
+
 def test_an_archive_of_a_checkpoint_in_place_of_its_index(disk):
     archive = shutil.make_archive(disk.url("all"), "tar", golden.ROOT / "strings")
     shutil.move(archive, disk.url(INDEX))
@@ -115,7 +127,49 @@ def test_an_archive_of_a_checkpoint_in_place_of_its_index(disk):
 def test_a_folder_of_another_format(tmp_path):
     store = LocalStore(tmp_path)
     store.put("model.h5", IMPOSTORS["HDF5 file"])
-    explained(store, "model.h5", path="", kind=cb.CheckpointNotFoundError)
+    explained(store, "model.h5", "HDF5 file", path="", kind=cb.CheckpointNotFoundError)
+
+
+@pytest.mark.parametrize(
+    ("name", "fact"),
+    [
+        (DATA, "'ckpt.index' is missing"),
+        ("saved_model.pb", "SavedModel without variables"),
+        ("model.ckpt", "git lfs pull"),
+        ("model-00000-of-00002", "git lfs pull"),
+    ],
+)
+def test_a_folder_says_what_it_has_in_place_of_a_checkpoint(tmp_path, name, fact):
+    store = LocalStore(tmp_path)
+    store.put(name, IMPOSTORS["Git LFS pointer"])
+    explained(store, fact, path="", kind=cb.CheckpointNotFoundError)
+
+
+@pytest.mark.parametrize("witness", ["checkpoint", "model.meta"])
+def test_a_v1_file_that_was_cut_short_still_exists(tmp_path, witness):
+    store = LocalStore(tmp_path)
+    store.put("model", (golden.ROOT / "v1_single/model.ckpt").read_bytes()[:-100])
+    assert not cb.exists(tmp_path)
+    store.put(witness, b'model_checkpoint_path: "model"')
+    assert cb.exists(tmp_path)
+    assert cb.exists(tmp_path / "model") == (witness == "model.meta")
+    explained(store, "cut short", path="")
+
+
+@pytest.mark.parametrize("preferred", [None, 0, 1])
+@pytest.mark.parametrize("bad", [0, 1])
+def test_the_sound_shards_of_a_v1_checkpoint_stay_readable(tmp_path, bad, preferred):
+    store, good = LocalStore(tmp_path), f"own_{1 - bad}"
+    store.upload_tree(golden.ROOT / "v1_sharded")
+    expected = cb.load(tmp_path)[good]
+    store.put(f"model.ckpt-0000{bad}-of-00002", IMPOSTORS["Git LFS pointer"])
+    ckpt = cb.open(tmp_path / "model.ckpt", preferred_shard=preferred)
+    assert_same(ckpt[good].read(), expected)
+    for name in (f"own_{bad}", "table"):
+        with pytest.raises(cb.CorruptError, match="Git LFS pointer"):
+            ckpt[name]
+    explained(store, "Git LFS pointer", f"0000{bad}-of", path="model.ckpt")
+    assert cb.verify(ckpt.path).checked_bytes
 
 
 def test_an_empty_index(store):

@@ -62,6 +62,7 @@ def test_local_spellings(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.chdir(folder)
     urls = [folder.as_uri(), folder.as_uri() + "/", f"file://{folder}/ckpt.index"]
+    urls.append(folder.as_uri().replace("///", "/"))
     for form in ["~/my run é", "~/my run é/", ".", "./", "ckpt", "../my run é//ckpt", *urls]:
         assert cb.load(form) == {"w": 1}, form
         assert cb.verify(form).ok
@@ -116,6 +117,28 @@ def test_listing_starts_from_a_state_file_or_a_saved_model():
     assert cb.list_checkpoints(run / "checkpoint") == cb.list_checkpoints(run) != []
     (variables,) = cb.list_checkpoints(golden.ROOT / "saved_model")
     assert variables.endswith("saved_model/variables/variables")
+
+
+def test_listing_something_that_is_no_folder(tmp_path):
+    prefix = golden.ROOT / "manager/ckpt-9"
+    for form in (prefix, f"{prefix}.index"):
+        assert cb.list_checkpoints(form) == [prefix.as_posix()]
+    (tmp_path / "m.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
+    with pytest.raises(cb.CorruptError, match="HDF5"):
+        cb.list_checkpoints(tmp_path / "m.h5")
+
+
+def test_several_sets_of_v1_shards_exist(tmp_path):
+    for count in (1, 2):
+        shutil.copy(golden.ROOT / "v1_single/model.ckpt", tmp_path / f"m-00000-of-0000{count}")
+    assert cb.exists(tmp_path / "m")
+
+
+def test_an_absolute_path_into_the_folder_is_not_stale(store):
+    for name in ("ckpt", "best/ckpt"):
+        cb.save(store.url(name), {"w": 1}, storage_options=store.options)
+    store.put("checkpoint", f'model_checkpoint_path: "{store.url("best/ckpt")}"'.encode())
+    assert cb.open(store.url(), storage_options=store.options).path == store.url("best/ckpt")
 
 
 @pytest.fixture

@@ -84,6 +84,8 @@ def state_candidates(folder: str, recorded: str) -> tuple[list[str], str | None]
     absolute = re.match(r"[/\\]|[A-Za-z]:[/\\]|[A-Za-z][A-Za-z0-9+]*://", recorded)
     if "\0" in recorded or not parts:
         return [], None
+    if recorded.startswith(folder) and ".." not in parts:  # not stale: it means what it says
+        return list(dict.fromkeys([recorded.rstrip("/"), *inside])), None
     if not absolute and ".." not in parts:
         return list(dict.fromkeys([folder + "/".join(parts), *inside])), None
     scheme = folder[: folder.find("://") + 3] if "://" in folder else ""

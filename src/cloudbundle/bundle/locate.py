@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -67,9 +66,11 @@ def is_there(env: Env, path: str) -> bool:
             return False
         suffixes = (names.INDEX, names.SAFETENSORS, names.SAFETENSORS_INDEX)
         named = culprit.endswith(suffixes) or names.V1_SHARD.fullmatch(culprit)
-        if named or isinstance(error, UnsupportedError):
+        # A broken V1 file could be anything, unless a state file or a .meta file speaks for it.
+        led_to = culprit != path.rstrip("/")
+        if named or led_to or isinstance(error, UnsupportedError):
             return env.exists(culprit)
-        return False
+        return isinstance(error, CheckpointNotFoundError) or env.exists(culprit + names.META)
     if source is None and search._denied:
         raise search._denied
     return source is not None
@@ -113,7 +114,8 @@ class Search:
             return self._file(state, follow=True)
         if source := self._bundle(folder + names.SAVED_MODEL_PREFIX):
             return source
-        found = checkpoints_among(self._env, self._list(folder))
+        files = self._list(folder)
+        found = checkpoints_among(self._env, files) or _beside_graphs(files)
         # A model that ships both has TensorFlow's files as its checkpoint.
         found = [path for path in found if names.SAFETENSORS not in names.base_of(path)] or found
         if len(found) > 1:
@@ -196,7 +198,8 @@ class Search:
             if not present and (first := self._stat(path_of(0))):  # where nothing can be listed
                 present = {0: first}
             if present:
-                return self._v1(f"{prefix}-?????-of-{total:05d}", path_of, total, present)
+                path = f"{prefix}-?????-of-{total:05d}"
+                return V1Source(self._env, path, path_of, total, present, self._preferred_shard)
         return None
 
     def _file(self, file: FileInfo, follow: bool) -> Source | None:
@@ -205,7 +208,9 @@ class Search:
             index = safetensors_index_of(path)
             return open_safetensors(self._env, (self._stat(index) if index else None) or file)
         if is_table(self._env, file):
-            return self._v1(path, [path].__getitem__, 1, {0: file})
+            return V1Source(
+                self._env, path, [path].__getitem__, 1, {0: file}, self._preferred_shard
+            )
         head, _ = self._env.read(path, limit=foreign.HEAD_SIZE)
         if follow and base in ("saved_model.pb", "saved_model.pbtxt"):
             return self.prefix(names.folder_of(path) + names.SAVED_MODEL_PREFIX)
@@ -226,17 +231,6 @@ class Search:
         with suppress(CorruptError):
             return V1Source(self._env, file.path, [file.path].__getitem__, 1, {0: file}, None)
         return None
-
-    def _v1(
-        self, path: str, path_of: Callable[[int], str], count: int, present: dict[int, FileInfo]
-    ) -> Source:
-        try:
-            return V1Source(self._env, path, path_of, count, present, self._preferred_shard)
-        except CorruptError as error:
-            head, _ = self._env.read(error.path or path, limit=foreign.HEAD_SIZE)
-            if problem := foreign.identify(head, "a V1 shard"):
-                raise CorruptError(problem, path=error.path) from error
-            raise
 
     def _state(self, path: str) -> Source:
         folder, recorded = names.folder_of(path), read_state(self._env, path).latest
@@ -274,3 +268,10 @@ class Search:
         except (NotFoundError, UnsupportedError):
             pass
         return []
+
+
+def _beside_graphs(files: list[FileInfo]) -> list[str]:
+    """What would be V1 checkpoints if they were sound, to judge by their .meta files."""
+    paths = {file.path for file in files}
+    prefixes = {shard["prefix"] if (shard := names.V1_SHARD.fullmatch(p)) else p for p in paths}
+    return sorted(prefix for prefix in prefixes if prefix + names.META in paths)

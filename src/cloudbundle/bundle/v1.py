@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +12,7 @@ from cloudbundle.bundle.source import Piece, Source, Stored
 from cloudbundle.engine.files import DataFiles, decode_fetched
 from cloudbundle.env.base import Env, FileInfo
 from cloudbundle.errors import CorruptError, InvalidArgumentError, NotFoundError, naming
-from cloudbundle.format import block, table, v1
+from cloudbundle.format import block, foreign, table, v1
 from cloudbundle.format.entry import Entry, Header
 from cloudbundle.format.keys import slice_key, to_key, to_name
 from cloudbundle.format.messages import AGAIN, box_of
@@ -19,6 +20,7 @@ from cloudbundle.sizes import KIB
 from cloudbundle.threads import run_all
 
 _T = TypeVar("_T")
+_DAMAGE = (CorruptError, NotFoundError)
 
 
 class _Shard(NamedTuple):
@@ -46,21 +48,35 @@ class V1Source(Source):
         for number, info in present.items():
             self._files.pin(number, info)
         self._count = count
+        self._present = sorted(present)
         self._shards: dict[int, _Shard] = {}
         self._all: dict[str, Entry] | None = None
-        first = self._shard(min(present) if preferred_shard is None else preferred_shard)
+        try:
+            first = self._shard(min(present) if preferred_shard is None else preferred_shard)
+        except _DAMAGE:
+            if count == 1 or not self._open_sound_shards():
+                raise
+            first = self._shards[min(self._shards)]
         super().__init__(Stored(path, "v1", first.header, self._files, v1.unpack))
 
     def find(self, name: str) -> Entry | None:
-        if self._all is None:
-            entry = self._joined(to_key(name))
-            with naming(self.stored.path, name):
-                if entry and v1.stored_elements(entry) >= math.prod(entry.shape):
-                    return entry
-        return self._everything().get(name)
+        if self._all is None and (entry := self._whole(to_key(name))):
+            return entry
+        try:
+            return self._everything().get(name)
+        except _DAMAGE:
+            self._open_sound_shards()
+            if entry := self._whole(to_key(name)):
+                return entry
+            raise
 
     def scan(self, start: bytes = b"") -> Iterator[Mapping[str, Entry]]:
-        everything = self._everything()
+        try:
+            everything = self._everything()
+        except _DAMAGE:  # as in a damaged index, what can be listed comes before the error
+            keys = {key for shard in self._open_sound_shards() for key in shard.catalog}
+            yield {to_name(k): e for k in sorted(keys) if k >= start and (e := self._whole(k))}
+            raise
         yield {n: e for n, e in everything.items() if to_key(n) >= start} if start else everything
 
     def _slices(self, name: str, parent: Entry) -> list[Piece]:
@@ -87,10 +103,22 @@ class V1Source(Source):
             self._all = {to_name(key): self._join(key, holders[key]) for key in sorted(holders)}
         return self._all
 
-    def _joined(self, key: bytes) -> Entry | None:
-        """The tensor as far as the open shards hold it."""
+    def _open_sound_shards(self) -> list[_Shard]:
+        def attempt(number: int) -> None:
+            with suppress(*_DAMAGE):
+                self._shard(number)
+
+        run_all(attempt, self._present, self._files.env.settings.concurrency)
+        return list(self._shards.copy().values())
+
+    def _whole(self, key: bytes) -> Entry | None:
+        """The tensor, if the open shards hold all of it."""
         found = [s.catalog[key] for s in self._shards.copy().values() if key in s.catalog]
-        return self._join(key, found) if found else None
+        if not found:
+            return None
+        entry = self._join(key, found)
+        with naming(self.stored.path, to_name(key)):
+            return entry if v1.stored_elements(entry) >= math.prod(entry.shape) else None
 
     def _join(self, key: bytes, parts: list[Entry]) -> Entry:
         if any(part[:2] != parts[0][:2] for part in parts):
@@ -112,6 +140,11 @@ class V1Source(Source):
                     f"shard {number} of {self._count} is missing. Put it back under this name.",
                     path=path,
                 ) from error
+            except CorruptError as error:
+                head, _ = self._files.env.read(path, limit=foreign.HEAD_SIZE)
+                if problem := foreign.identify(head, "a V1 shard"):
+                    raise CorruptError(problem, path=path) from error
+                raise
         return self._shards[number]
 
     def _open(self, number: int) -> _Shard:

@@ -23,7 +23,7 @@ class V2Source(Source):
         except CorruptError as error:
             head, _ = env.read(self._index_path, limit=foreign.HEAD_SIZE)
             problem = foreign.identify(head, "an index") if head else _EMPTY
-            if problem and table.MAGIC not in head:
+            if problem and not head.endswith(table.MAGIC):
                 raise CorruptError(problem, path=self._index_path) from error
             raise
         header = self.index.header

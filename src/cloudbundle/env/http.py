@@ -92,7 +92,9 @@ class HttpEnv(RemoteEnv[HttpClient]):
 
     def list(self, prefix: str, *, recursive: bool = False) -> Iterator[FileInfo]:
         raise UnsupportedError(
-            "a web server cannot be listed. Give the checkpoint's own URL.", path=prefix
+            "a web server cannot be listed, and is read-only. To read from it, give the "
+            "checkpoint's own URL.",
+            path=prefix,
         )
 
     def write(

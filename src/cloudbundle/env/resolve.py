@@ -35,6 +35,8 @@ def resolve(
     scheme = match[1].lower() if match else ""
     if scheme in ("file", "local"):
         scheme, text = "", _local_path(text.partition("://")[2])
+    elif text.startswith("file:/"):  # the short form, which pathlib also makes of the long one
+        text = _local_path(text.removeprefix("file:"))
     if env is not None:
         if not isinstance(env, Env):
             raise InvalidArgumentError(f"env must be a cloudbundle Env, not {type(env).__name__}.")

@@ -12,7 +12,11 @@ _TORCH = "Read it with torch.load; cloudbundle never unpickles."
 _KINDS = [
     (rb"\Z", "an empty file", "A save or a download was cut off; copy it again."),
     (rb"version https://(git-lfs|hawser)", "a Git LFS pointer", "Run `git lfs pull`."),
-    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", "an HTML page", _DOWNLOAD),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|!--|html|head|body|meta|script|title)",
+        "an HTML page",
+        _DOWNLOAD,
+    ),
     (rb"(\xef\xbb\xbf)?\s*<(\?xml|Error>)", "an XML error page", _DOWNLOAD),
     (rb"\x89HDF\r\n\x1a\n", "an HDF5 file", "Read it with Keras or h5py."),
     (rb"PK\x03\x04.{26}[^\0]*data\.pkl", "a PyTorch file", _TORCH),
@@ -29,7 +33,7 @@ _KINDS = [
     (rb"\xfd7zXZ\0", "an xz archive", _UNPACK),
     (rb"\x28\xb5\x2f\xfd", "a zstd archive", _UNPACK),
     (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
-    (rb".{257}ustar", "a tar archive", _UNPACK),
+    (rb".{257}ustar(\x0000|  \0)", "a tar archive", _UNPACK),
     (rb"\x93NUMPY", "a NumPy .npy file", "Read it with numpy.load."),
     (rb"....TFL3", "a TensorFlow Lite model", "Use the checkpoint that it was made from."),
     (rb"GGUF", "a GGUF file", "Read it with the gguf library."),
