@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
 import sys
 import threading
@@ -33,6 +34,17 @@ COMMANDS = (
 )
 
 
+class _PathText(click.ParamType):  # type: ignore[type-arg]
+    """Any text, which the shell completes as a file's name."""
+
+    name = "path"
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> Any:
+        from click.shell_completion import CompletionItem
+
+        return [CompletionItem(incomplete, type="file")]
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -41,6 +53,9 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        for param in command.params:  # every argument is a path, but for a tensor's name
+            if isinstance(param, click.Argument) and param.type is click.STRING:
+                param.type = click.STRING if param.name == "name" else _PathText()
         return command
 
     def main(self, *arguments: Any, **options: Any) -> Any:
@@ -52,13 +67,24 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except CloudBundleError as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2 if ctx.invoked_subcommand == "diff" else 1)  # there, 1 means "different"
         except MemoryError:
             click.echo("Error: out of memory. Read less at once, or lower the budget.", err=True)
-            ctx.exit(2 if ctx.invoked_subcommand == "diff" else 1)
+        except OSError as error:  # as when the output goes to a full disk, or to `head`
+            if not isinstance(error, BrokenPipeError):
+                click.echo(f"Error: {error}", err=True)
+            _drop_unwritable_output()
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(130)
+        ctx.exit(2 if ctx.invoked_subcommand == "diff" else 1)  # there, 1 means "different"
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, complain, and change the exit code."""
+    try:
+        click.echo(nl=False)  # flushes
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

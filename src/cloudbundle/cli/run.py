@@ -20,7 +20,7 @@ from cloudbundle.cli import common
     short_help="Run a script that reads checkpoints, without TensorFlow.",
 )
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@click.argument("args", nargs=-1)
 @common.storage_flag
 def command(script: str, args: tuple[str, ...], storage_options: dict[str, Any]) -> None:
     """Run a Python script unchanged, with a stand-in for TensorFlow that reads checkpoints.
