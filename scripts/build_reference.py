@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import sys
 import textwrap
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
@@ -22,7 +23,8 @@ INTRODUCTION = """\
 # Reference
 
 `scripts/build_reference.py` writes this page from the source. What is listed here is public and
-keeps working in later releases. `Env` and `cloudbundle.testing` are provisional (see
+keeps working in later releases, as do [`bundle://`](fsspec.md) and the dtypes and errors of
+[`cloudbundle.train`](tf-train.md). `Env` and `cloudbundle.testing` are provisional (see
 [Your own Env](custom-env.md)), and all else is private.
 
 These arguments mean the same wherever they appear:
@@ -43,10 +45,11 @@ The library prints nothing. It logs under the name `cloudbundle`.
 COMMAND_LINE = """\
 ## Command line
 
-The exit code is 0 on success, 1 on failure, 2 on wrong usage and 130 after Ctrl-C; `diff` has its
-own. Output has no colours, so `NO_COLOR` always holds. A progress bar shows only on a terminal.
+The exit code is 0 on success, 1 on failure, 2 on wrong usage and 130 after Ctrl-C; `diff` and `run`
+have their own. A pipe that closes early, as with `| head`, ends the command quietly, as a failure.
+Output has no colours, so `NO_COLOR` always holds. A progress bar shows only on a terminal.
 
-For shell completion, add one line to the shell's start-up file:
+To complete commands, options and local paths, add one line to the shell's start-up file:
 
 | Shell | Line |
 |---|---|
@@ -85,8 +88,9 @@ def describe_class(name, kind):
             members |= {key: one for key, one in vars(base).items() if not key.startswith("_")}
     lines = []
     for key, member in members.items():
-        if inspect.isfunction(member) or isinstance(member, property):
-            call = key if isinstance(member, property) else " ".join(signature(key, member).split())
+        is_property = isinstance(member, property | cached_property)
+        if is_property or inspect.isfunction(member):
+            call = key if is_property else " ".join(signature(key, member).split())
             line = f"- `{call}`: {docstring(member)}".rstrip(": ")
             lines.append(textwrap.fill(" ".join(line.split()), 100, subsequent_indent="  "))
     yield "\n".join(lines)

@@ -27,16 +27,24 @@ def set_up():
     wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if os.path.exists(PYTHON) and stamp.exists() and stamp.read_text() == wanted:
         return
-    print(f"Installing cloudbundle and its test tools into {VENV} ...", file=sys.stderr)
+    say(f"Setting up {VENV}. This takes a few minutes, and is done once.")
     if not any(PROGRAMS.glob("pip*")) or not os.path.exists(PYTHON):
         run_step(sys.executable, "-m", "venv", str(VENV))
     install = [PYTHON, "-m", "pip", "--disable-pip-version-check", "install", "-q"]
+    say("1/2 Installing cloudbundle ...")
     run_step(*install, "--editable", ".")
+    say("2/2 Installing the test tools and the embedded servers ...")
     # s3fs holds botocore back, and pip would spend minutes trying each newer boto3 for moto.
     ask = [PYTHON, "-c", "import botocore; print(botocore.__version__)"]
     botocore = subprocess.check_output(ask, text=True).strip()
     run_step(*install, "--editable", ".[test]", f"boto3<={botocore}")
     stamp.write_text(wanted)
+    activate = PROGRAMS / "activate"
+    say(f"To use it from this shell: {activate if os.name == 'nt' else f'source {activate}'}\n")
+
+
+def say(message):
+    print(message, file=sys.stderr)
 
 
 def run_step(*command):
@@ -52,7 +60,7 @@ def example_path(name):
 
 
 def usage(message):
-    print(message, file=sys.stderr)
+    say(message)
     sys.exit(2)
 
 

@@ -54,8 +54,9 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         for param in command.params:  # every argument is a path, but for a tensor's name
-            if isinstance(param, click.Argument) and param.type is click.STRING:
-                param.type = click.STRING if param.name == "name" else _PathText()
+            is_text = isinstance(param, click.Argument) and param.type is click.STRING
+            if is_text and param.name != "name":
+                param.type = _PathText()
         return command
 
     def main(self, *arguments: Any, **options: Any) -> Any:

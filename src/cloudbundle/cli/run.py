@@ -31,7 +31,7 @@ def command(script: str, args: tuple[str, ...], storage_options: dict[str, Any])
     \b
     Examples:
       cloudbundle run convert.py --checkpoint s3://bucket/bert/model.ckpt --out bert.pt
-      cloudbundle run -o anon=true inspect_weights.py gs://bucket/run
+      cloudbundle run -o anon=true inspect_weights.py s3://bucket/run
     """
     from cloudbundle.train import opening, stand_in
 
