@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from cloudbundle.errors import InvalidArgumentError
 
@@ -38,3 +40,8 @@ def format_size(size: float) -> str:
             break
         size /= 1000
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def total_size(buffers: Sequence[Any]) -> int:
+    """In bytes. Asking an array is far quicker than making a view of it."""
+    return sum([getattr(one, "nbytes", 0) or memoryview(one).nbytes for one in buffers])

@@ -29,7 +29,7 @@ from cloudbundle.errors import (
     TruncatedError,
     UnsupportedError,
 )
-from cloudbundle.sizes import MIB
+from cloudbundle.sizes import MIB, total_size
 
 _NO_WAIT = getattr(os, "O_NONBLOCK", 0)  # opening a named pipe would hang
 _MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS
@@ -178,10 +178,7 @@ def _reading(path: str) -> Iterator[tuple[int, FileInfo]]:
 
 def _fill(descriptor: int, info: FileInfo, offset: int, buffers: Sequence[Buffer]) -> int:
     """Fill the buffers and return the offset after them."""
-    try:
-        size = sum([buffer.nbytes for buffer in buffers])
-    except AttributeError:
-        size = sum(memoryview(buffer).nbytes for buffer in buffers)
+    size = total_size(buffers)
     end = offset + size
     if not size or (
         end <= info.size

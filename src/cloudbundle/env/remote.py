@@ -14,6 +14,7 @@ from cloudbundle.env.loop import Pulse
 from cloudbundle.env.retry import Request
 from cloudbundle.env.transfer import Download
 from cloudbundle.errors import ChangedError
+from cloudbundle.sizes import total_size
 
 C = TypeVar("C", bound=Client)
 
@@ -45,7 +46,7 @@ class RemoteEnv(Env, Generic[C]):
     def read_into(
         self, path: str, offset: int, buffers: Sequence[Buffer], *, version: str | None = None
     ) -> FileInfo:
-        size = sum([memoryview(buffer).nbytes for buffer in buffers])
+        size = total_size(buffers)
         download = Download(path, offset if size else 0, size, buffers, version)
         if size:
             try:
