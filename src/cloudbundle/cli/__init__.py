@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import warnings
+from gc import freeze
 from importlib import import_module
 from typing import Any
 
@@ -76,6 +77,7 @@ class _Commands(click.Group):
             _drop_unwritable_output()
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
+            freeze()  # Python's last collection would hold up the end for half a second
             ctx.exit(130)
         ctx.exit(2 if ctx.invoked_subcommand == "diff" else 1)  # there, 1 means "different"
 

@@ -46,10 +46,11 @@ class Request:
             raise DeadlineError("the store is unavailable.", path=self.path)
         patience, pause, suspects = self._patience, FIRST_PAUSE, 0
         give_up, left = 0.0, self.deadline
+        hurried = self._clean_up and self._clean_up.hurried
         with naming(self.path):
             while True:
                 threads.check_cancelled()
-                pulse = loop.Pulse(min(patience, max(left, FAIR_CHANCE)))
+                pulse = loop.Pulse(min(patience, left if hurried else max(left, FAIR_CHANCE)))
                 failure: Exception
                 try:
                     return loop.run(attempt, pulse, self._grace)
