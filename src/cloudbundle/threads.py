@@ -19,19 +19,13 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-POLL_SECONDS = 0.1
-CLEAN_UP_SECONDS, HURRIED_SECONDS = 10.0, 0.9
+POLL_SECONDS = 0.05
+CLEAN_UP_SECONDS, HURRIED_SECONDS = 10.0, 0.7
 _current = threading.local()
 
 
 class Cancelled(BaseException):
     """Ends a task whose pool has already failed. It never reaches the pool's owner."""
-
-
-def check_cancelled() -> None:
-    """Raise if this thread works for a pool that was stopped. Long waits must call it often."""
-    if any(stop.is_set() for stop in getattr(_current, "stops", ())):
-        raise Cancelled
 
 
 @dataclass
@@ -43,6 +37,30 @@ class CleanUp:
     given_up: bool = False
 
 
+@dataclass
+class _Stop:
+    clean_up: CleanUp | None = None
+    """None while the pool runs. Then its tasks share this one."""
+
+
+def _hurried(cause: BaseException | None) -> CleanUp:
+    """Kept on the interruption, so that all its handlers, in every thread, wait only once."""
+    fresh = CleanUp(HURRIED_SECONDS, hurried=True)
+    if isinstance(cause, KeyboardInterrupt | Cancelled):
+        kept: CleanUp = vars(cause).setdefault("_clean_up", fresh)
+        return kept
+    return fresh
+
+
+def check_cancelled() -> None:
+    """Raise if this thread works for a pool that was stopped. Long waits must call it often."""
+    for stop in getattr(_current, "stops", ()):
+        if stop.clean_up:
+            cancelled = Cancelled()
+            vars(cancelled)["_clean_up"] = stop.clean_up
+            raise cancelled
+
+
 def clean_up() -> CleanUp | None:
     """That of the `shielded` block for which this thread works."""
     return getattr(_current, "clean_up", None)
@@ -51,16 +69,17 @@ def clean_up() -> CleanUp | None:
 @contextmanager
 def shielded() -> Iterator[None]:
     """Let cleaning up run in a thread that has been cancelled, for as long as the store answers."""
-    stops, outer, cause = getattr(_current, "stops", ()), clean_up(), sys.exc_info()[1]
-    ours = CleanUp(CLEAN_UP_SECONDS)
-    if isinstance(cause, KeyboardInterrupt | Cancelled):
-        # Kept on the exception, so that all the handlers on its way wait only once.
-        ours = vars(cause).setdefault("_clean_up", CleanUp(HURRIED_SECONDS, hurried=True))
-    _current.stops, _current.clean_up = (), outer or ours
+    if clean_up():  # a pool that the clean-up itself began must still stop for Ctrl-C
+        yield
+        return
+    stops, cause = getattr(_current, "stops", ()), sys.exc_info()[1]
+    interrupted = isinstance(cause, KeyboardInterrupt | Cancelled)
+    _current.stops = ()
+    _current.clean_up = _hurried(cause) if interrupted else CleanUp(CLEAN_UP_SECONDS)
     try:
         yield
     finally:
-        _current.stops, _current.clean_up = stops, outer
+        _current.stops, _current.clean_up = stops, None
 
 
 @contextmanager
@@ -90,7 +109,7 @@ class Pool:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         # Events, since Ctrl-C in `Thread.join` can mark a running thread as ended.
         self._threads: dict[threading.Thread, threading.Event] = {}
-        self._stop = threading.Event()
+        self._stop = _Stop()
         self._stops = (*getattr(_current, "stops", ()), self._stop)
         self._clean_up = clean_up()
         self._errors: list[BaseException] = []
@@ -134,8 +153,11 @@ class Pool:
 
     def cancel(self) -> None:
         """Drop the tasks that have not begun, and wait until the others have given up."""
-        self._stop.set()
+        self._halt()
         self._join()
+
+    def _halt(self) -> None:
+        self._stop.clean_up = self._stop.clean_up or _hurried(sys.exc_info()[1])
 
     def _join(self) -> None:
         self._tasks.put(None)
@@ -153,7 +175,7 @@ class Pool:
                 task()
             except BaseException as error:
                 self._errors.append(error)
-                self._stop.set()
+                self._halt()
             del task  # it may hold a large buffer
         self._tasks.put(None)  # for the next thread
         ended.set()

@@ -50,3 +50,41 @@ def test_after_ctrl_c_every_task_has_ended():
 def test_the_first_error_stops_the_other_tasks():
     with pytest.raises(ZeroDivisionError):
         threads.run_all(lambda n: threads.sleep(600 / n), [1, 1, 0], 3)
+
+
+def clean_up_after(work, seen):
+    try:
+        work()
+    finally:
+        with threads.shielded():
+            seen.append(threads.clean_up())
+
+
+def test_all_threads_share_one_hurried_clean_up():
+    everyone, seen = threading.Barrier(4, _thread.interrupt_main, 60), []
+
+    def wait(_):
+        clean_up_after(lambda: (everyone.wait(), threads.sleep(600)), seen)
+
+    def nested(_):
+        clean_up_after(lambda: threads.run_all(wait, range(2), 2), seen)
+
+    with pytest.raises(KeyboardInterrupt):
+        clean_up_after(lambda: threads.run_all(nested, range(2), 2), seen)
+    assert len(seen) == 7
+    assert all(one is seen[0] and one.hurried for one in seen)
+
+
+def test_ctrl_c_ends_a_clean_up_that_was_in_no_hurry():
+    everyone, ends = threading.Barrier(2, _thread.interrupt_main, 60), []
+
+    def discard(_):
+        with threads.shielded():
+            everyone.wait()
+            with pytest.raises(threads.Cancelled):
+                threads.sleep(60)
+            ends.append(True)
+
+    with pytest.raises(KeyboardInterrupt), threads.shielded():
+        threads.run_all(discard, range(2), 2)
+    assert len(ends) == 2

@@ -5,12 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 
 import cloudbundle as cb
+from cloudbundle import threads
+from cloudbundle.env import bucket, retry
 from moto_fixtures.proxy import Fault
 from tests.support import require
 
@@ -19,9 +20,17 @@ require(os.name == "posix", "needs POSIX signals")
 slow = pytest.mark.slow
 TENSORS = {"w": np.arange(3_000_000, dtype=np.float32)}
 # A shell starts background jobs with SIGINT ignored, and their children inherit that.
-PRELUDE = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+# Only the signal can end a stall, since every other wait lasts far longer than the test allows.
+PRELUDE = """
+import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+from cloudbundle import threads
+from cloudbundle.env import base, retry
+retry.STALL_SECONDS = threads.CLEAN_UP_SECONDS = 3600
+take = base.Settings.take
+base.Settings.take = lambda self, options: take(take(self, options), {"deadline": 36000})
+"""
 # On a busy machine a sound store can seem silent, and would not be cleaned.
-PATIENT = "import cloudbundle.threads; cloudbundle.threads.HURRIED_SECONDS = 60\n"
+PATIENT = "threads.HURRIED_SECONDS = 60\n"
 COMMAND = "from cloudbundle.cli import main; main()"
 SAVE = """
 import sys, numpy as np, cloudbundle as cb
@@ -35,17 +44,17 @@ except KeyboardInterrupt:
 
 
 @pytest.fixture
-def interrupt(shaky, record_property):
+def interrupt(shaky):
     """Runs a program, stalls the first request that `when` picks, and sends the signal."""
 
-    def run(program, *arguments, when, then=None, number=signal.SIGINT):
+    def run(program, *arguments, when, before=lambda _: None, then=None, number=signal.SIGINT):
         reached = threading.Event()
 
         def rule(request):
             if when(request):
                 reached.set()
                 return Fault.STALL
-            return then if reached.is_set() else None
+            return then if reached.is_set() else before(request)
 
         shaky.proxy.rule = rule
         command = [
@@ -54,26 +63,28 @@ def interrupt(shaky, record_property):
             PRELUDE + PATIENT * (not then) + program,
             *map(str, arguments),
         ]
-        began = time.monotonic()
         with subprocess.Popen(
             command, env=os.environ | shaky.environ, stderr=subprocess.PIPE, text=True
         ) as process:
             try:
                 while not reached.wait(0.02):
                     assert process.poll() is None, process.stderr.read()
-                signalled = time.monotonic()
                 process.send_signal(number)
-                # The time that the process took to start is the allowance for a busy machine.
-                messages = process.communicate(timeout=2 + 3 * (signalled - began))[1]
+                messages = process.communicate(timeout=90)[1]
             finally:
                 process.kill()
-        record_property("seconds_to_stop", round(time.monotonic() - signalled, 2))
         shaky.proxy.rule = None
         assert (process.returncode, messages.splitlines()[-1]) == (130, "Interrupted.")
         assert "Traceback" not in messages
         return messages
 
     return run
+
+
+def test_our_own_waits_leave_time_to_exit_within_two_seconds():
+    """Noticing the signal, a reply that may be on its way, and one look at a silent store."""
+    silence = max(threads.HURRIED_SECONDS, retry.FAIR_CHANCE)
+    assert bucket.CREATE_GRACE + silence + 3 * threads.POLL_SECONDS < 1.2
 
 
 def large_upload(request):
@@ -102,6 +113,21 @@ def test_a_save_leaves_the_old_checkpoint_and_nothing_else(shaky, interrupt, whe
 def test_a_silent_store_does_not_hold_up_the_end(shaky, interrupt, when):
     messages = interrupt(SAVE, shaky.url("ckpt"), when=when, then=Fault.STALL)
     assert "cloudbundle gc" in messages
+    assert not cb.exists(shaky.url("ckpt"), storage_options=shaky.options)
+
+
+@slow
+@pytest.mark.parametrize("cloud_store", ["gcs"], indirect=True)
+def test_the_clean_up_after_a_failure_can_be_interrupted(shaky, interrupt):
+    def refuse_publishing(request):
+        return 403 if "moveTo" in request.path or "rewriteTo" in request.path else None
+
+    def after_refusal(request):
+        return request.method == "DELETE" and any(one.status == 403 for one in shaky.proxy.requests)
+
+    interrupt(
+        SAVE, shaky.url("ckpt"), before=refuse_publishing, when=after_refusal, then=Fault.STALL
+    )
     assert not cb.exists(shaky.url("ckpt"), storage_options=shaky.options)
 
 
