@@ -81,3 +81,13 @@ def test_credentials_that_cannot_be_used(scripted, tmp_path):
     env, path = resolve("gs://bucket/f", {"endpoint_url": url, "token": revoked})
     with pytest.raises(errors.AccessDeniedError, match="rejected"):
         env.stat(path)
+
+
+@pytest.mark.parametrize("field", ["path", "staged"])
+def test_a_handle_leads_only_to_staged_objects(make_link, field):
+    link = make_link("gcs")
+    link.direct.write(link.path, b"precious")
+    handle = json.loads(link.env.open_write(link.path).handle()) | {field: link.path}
+    with pytest.raises(errors.InvalidArgumentError, match="not the handle"):
+        link.env.reopen(json.dumps(handle)).discard()
+    assert link.stored() == b"precious"

@@ -17,7 +17,6 @@ from cloudbundle.env.bucket import (
     TOKEN_KEY,
     BucketEnv,
     new_token,
-    parse_handle,
     split,
     timestamp,
 )
@@ -206,7 +205,7 @@ class GcsEnv(BucketEnv[GcsClient]):
         return GcsUpload(self, State(temp_name(path), self.part_size(size_hint, MIN_PART)))
 
     def reopen(self, handle: str) -> Upload:
-        return GcsUpload(self, State(**parse_handle(handle, "gs")), reopened=True)
+        return GcsUpload(self, State.from_handle(handle), reopened=True)
 
     def stage_copy(self, source: FileInfo, path: str, *, durable: bool = True) -> Upload:
         upload = GcsUpload(self, State(temp_name(path), MIN_PART))

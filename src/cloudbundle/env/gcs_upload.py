@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cloudbundle import threads
 from cloudbundle.crc import combine, crc32c
-from cloudbundle.env.base import ABSENT, FileInfo, Upload
+from cloudbundle.env.base import ABSENT, TEMP_PATTERN, FileInfo, Upload
 from cloudbundle.env.bucket import (
     CREATE_GRACE,
     TOKEN_KEY,
     new_token,
+    parse_handle,
     split,
     staged_bytes_gone,
 )
@@ -44,6 +46,16 @@ class State:
     staged: str = ""
     """Once finished: the object that holds the whole file."""
     token: str = field(default_factory=new_token)
+
+    @classmethod
+    def from_handle(cls, handle: str) -> State:
+        """Handles are read from stored records, which must not lead us to delete other files."""
+        with suppress(TypeError):
+            state = cls(**parse_handle(handle, "gs"))
+            names = (state.path, state.staged or state.path)
+            if all(re.search(TEMP_PATTERN + r"\Z", name) for name in names):
+                return state
+        raise InvalidArgumentError("this is not the handle of an upload to gs://.")
 
 
 class _Piece(NamedTuple):
