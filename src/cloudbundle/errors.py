@@ -18,7 +18,7 @@ class CloudBundleError(Exception):
     def __str__(self) -> str:
         place = f"{printable(self.path)}: " if self.path else ""
         tensor = f"tensor {self.tensor!r}: " if self.tensor is not None else ""
-        return place + tensor + self.message
+        return place + tensor + "\n".join(map(printable, self.message.split("\n")))
 
 
 class InvalidArgumentError(CloudBundleError, ValueError):

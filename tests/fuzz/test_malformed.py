@@ -229,3 +229,8 @@ def test_names_and_strings_reach_a_terminal_as_text(tmp_path, command):
     arguments = [command, forge.write(tmp_path, files), *[name.decode()] * (command == "show")]
     output = CliRunner().invoke(cli.main, arguments, color=True).output
     assert "[2J" in output and output.replace("\n", "").isprintable()
+
+
+def test_a_path_inside_a_message_reaches_a_terminal_as_text():
+    error = cb.MismatchError("both a\x1b[2J\udcff and b hold it:\n  w")
+    assert str(error) == "both a\\x1b[2J\\udcff and b hold it:\n  w"
