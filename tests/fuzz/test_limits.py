@@ -11,7 +11,9 @@ import pytest
 from crc32c import crc32c
 
 import cloudbundle as cb
+from cloudbundle.engine.survey import Claim
 from cloudbundle.env import resolve
+from cloudbundle.format import graph
 from cloudbundle.plan.tiling import MAX_TANGLED, Tiling
 from cloudbundle.region import Box
 from cloudbundle.testing import FaultEnv
@@ -85,6 +87,45 @@ def test_a_safetensors_header_past_its_limit_is_not_read(tmp_path):
     with pytest.raises(cb.CorruptError):
         cb.open(path, env=FaultEnv(resolve(path)[0], calls.append))
     assert sum(call.size for call in calls if call.after) < MIB
+
+
+def test_a_save_of_too_many_files_is_refused_before_it_writes(tmp_path):
+    assert Claim("", 0).count(49_999) == 49_999
+    tensors = dict.fromkeys(map(str, range(50_000)), np.zeros(1, "u1"))
+    with pytest.raises(cb.InvalidArgumentError, match=r"50000 data files.*49999"):
+        cb.save(tmp_path / "ckpt", tensors, max_shard_size=1)
+    with pytest.raises(cb.InvalidArgumentError, match=r"50000.*49999"):
+        cb.write_shard(tmp_path / "ckpt", {}, rank=0, world_size=50_000, run_id="r")
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("job", ["stream", "convert", "merge"])
+def test_every_writer_stops_at_the_limit_on_files(tmp_path, monkeypatch, job):
+    path = tmp_path / "out/ckpt"
+
+    def write(count):
+        tensors, source = {str(n): n for n in range(count)}, tmp_path / f"source{count}"
+        cb.save(source, tensors, max_shard_size=1)
+        with monkeypatch.context() as patch:
+            patch.setattr("cloudbundle.engine.survey.MAX_FILES", 3)
+            if job == "convert":
+                cb.convert(source, path, max_shard_size=1, overwrite=True)
+            elif job == "merge":
+                cb.merge_bundles([source], path, overwrite=True)
+            else:
+                with cb.BundleWriter(path, max_shard_size=1, overwrite=True) as writer:
+                    for name, value in tensors.items():
+                        writer.add(name, value)
+
+    write(3)
+    with pytest.raises(cb.InvalidArgumentError, match="4 data files are too many"):
+        write(4)
+    assert (cb.load(path), len(os.listdir(path.parent))) == ({"0": 0, "1": 1, "2": 2}, 4)
+
+
+def test_a_graph_of_too_many_objects_is_refused():
+    with pytest.raises(cb.UnsupportedError, match="2000001 objects"):
+        graph.Graph(field(1, b"") * 2_000_001, [])
 
 
 def pinwheels(count):

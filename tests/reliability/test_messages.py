@@ -65,6 +65,21 @@ def test_a_full_disk(tmp_path, monkeypatch, room):
     assert (sorted(os.listdir(tmp_path)), cb.load(tmp_path / "ckpt")) == (before, {"old": 1})
 
 
+@pytest.mark.parametrize("call", ["mkdir", "fsync", "link", "replace"])
+def test_a_disk_that_turns_out_full_at_another_call(tmp_path, monkeypatch, call):
+    """Network file systems report it late, and names take room too."""
+    cb.save(tmp_path / "ckpt", {"old": 1})
+    before = sorted(os.listdir(tmp_path))
+
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(cb.StorageError, match="the disk is full"):
+        patch.setattr(os, call, refuse)
+        cb.save(tmp_path / ("new/ckpt" if call == "mkdir" else "ckpt"), TENSORS, overwrite=True)
+    assert (sorted(os.listdir(tmp_path)), cb.load(tmp_path / "ckpt")) == (before, {"old": 1})
+
+
 def test_a_read_only_folder(tmp_path):
     require(os.name == "posix", "needs POSIX permissions")
     with tempfile.TemporaryDirectory() as folder:  # other users cannot reach tmp_path
