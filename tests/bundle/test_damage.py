@@ -296,6 +296,10 @@ def test_a_damaged_index_block_spares_the_other_blocks(disk):
     assert ckpt[names[0]].read() == ckpt[names[-1]].read() == 1
     with pytest.raises(cb.TensorNotFoundError):
         ckpt["0001"]
+    with pytest.raises(cb.ChecksumError):  # never a listing with a silent gap
+        list(ckpt.names(prefix="0"))
+    flip(disk, DATA, len(disk.get(DATA)) - 1)
+    assert cb.verify(disk.url()).damaged == (names[-1],)
 
 
 @pytest.mark.parametrize(

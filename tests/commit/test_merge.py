@@ -228,3 +228,21 @@ def test_a_source_that_is_replaced_during_the_merge_is_noticed(store):
     with pytest.raises((cb.ChangedError, cb.NotFoundError)):
         cb.merge_bundles(sources, path, env=FaultEnv(env, hook))
     assert jobs.names_at(path, env) == []
+
+
+def test_a_shell_pattern_names_each_bundle_once(tmp_path):
+    save_all(tmp_path / "parts", [{"a": TABLE}, {"b": TABLE}])
+    cb.merge_bundles(sorted(tmp_path.glob("parts/*")), tmp_path / "out", delete_sources=True)
+    np.testing.assert_equal(cb.load(tmp_path / "out"), {"a": TABLE, "b": TABLE})
+    assert contents(tmp_path / "parts") == {}
+
+
+@pytest.mark.parametrize("ending", [".index", ".data-00000-of-00001"])
+def test_a_file_of_a_checkpoint_is_no_target(tmp_path, ending):
+    first, second = save_all(tmp_path, [{"a": TABLE}, {"b": TABLE}])
+    before = contents(tmp_path)
+    with pytest.raises(cb.InvalidArgumentError, match="prefix such as 'part-1'"):
+        cb.merge_bundles([first], f"{second}{ending}", delete_sources=True)
+    with pytest.raises(cb.InvalidArgumentError, match="one file of a checkpoint"):
+        cb.save(f"{second}{ending}", {"a": TABLE})
+    assert contents(tmp_path) == before

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -311,13 +312,42 @@ def test_a_failed_index_write_leaves_one_whole_model(source, tmp_path, landed):
     env = FaultEnv(resolve(target)[0], fail)
     options = {"max_shard_size": 50, "exclude": "step", "overwrite": True, "target_env": env}
     if landed:
-        cb.convert(source, target, **options)
+        with pytest.raises(cb.OutcomeUnknownError):  # it may not have reached the disk
+            cb.convert(source, target, **options)
         assert "step" not in cb.load(index)
     else:
         with pytest.raises(cb.StorageError):
             cb.convert(source, target, **options)
         assert set(target.parent.iterdir()) == before
         assert_same(cb.load(index), TENSORS)
+
+
+@pytest.mark.parametrize("down", [False, True])
+def test_the_reply_to_the_index_of_shards_is_lost(source, cloud_store, down):
+    inner, target = resolve(cloud_store.url("m.safetensors"), cloud_store.options)
+    lost = []
+
+    def fail(call):
+        if call.operation == "write" and call.after:
+            lost.append(call)
+            raise cb.OutcomeUnknownError("no reply came.")
+        if lost and down:
+            raise cb.StorageError("the store is unavailable.")
+
+    with pytest.raises(cb.OutcomeUnknownError, match="Look at it") if down else nullcontext():
+        cb.convert(source, target, max_shard_size=50, target_env=FaultEnv(inner, fail))
+    assert lost
+    assert_same(cb.load(target, env=inner), TENSORS)
+
+
+def test_an_old_graph_stays_as_in_a_save_and_is_pointed_out(source, tmp_path):
+    target, graph = tmp_path / "out", tmp_path / "out.meta"
+    assert not cb.convert(source, target).warnings
+    graph.write_bytes(b"graph")
+    cb.save(target, {"w": 1}, overwrite=True)
+    (warning,) = cb.convert(source, target, overwrite=True).warnings
+    assert ".meta" in warning
+    assert graph.read_bytes() == b"graph"
 
 
 def test_a_dry_run_reports_and_writes_nothing(source, tmp_path):

@@ -9,9 +9,11 @@ from itertools import pairwise
 from cloudbundle.bundle.contents import Contents, Splitter
 from cloudbundle.bundle.values import Value
 from cloudbundle.engine.commit import Target
-from cloudbundle.engine.upload import Uploader, discard
+from cloudbundle.engine.tidy import discard
+from cloudbundle.engine.upload import Uploader
 from cloudbundle.env.base import Env, Upload
 from cloudbundle.errors import naming
+from cloudbundle.format import names
 from cloudbundle.format.entry import Entry, Header
 from cloudbundle.format.index import build_index
 from cloudbundle.format.keys import to_key
@@ -49,6 +51,7 @@ class BundleExport:
         self._target = Target.begin(
             env, prefix, overwrite=options.overwrite, durable=options.durable
         )
+        self.has_old_graph = any(f.path == prefix + names.META for f in self._target.survey.files)
         # New files take an N above the old ones'. On a disk the commit then renumbers them. On a
         # bucket it cannot, so the tensors are spread over all N.
         count = self._target.claim.count(1) if env.remote else 1

@@ -7,28 +7,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from itertools import count
 
 from cloudbundle.bundle.export import ExportOptions, Values, split
 from cloudbundle.bundle.folder import safetensors_index_of
 from cloudbundle.bundle.values import flat_bytes
-from cloudbundle.engine.commit import remove
+from cloudbundle.engine.install import Head, beaten_error, install
 from cloudbundle.engine.survey import occupied_error
+from cloudbundle.engine.tidy import remove
 from cloudbundle.engine.upload import Uploader
 from cloudbundle.env.base import ABSENT, Env, Upload
-from cloudbundle.errors import (
-    AlreadyExistsError,
-    ChangedError,
-    CloudBundleError,
-    InvalidArgumentError,
-    NotFoundError,
-    OutcomeUnknownError,
-    naming,
-)
+from cloudbundle.errors import InvalidArgumentError, naming
 from cloudbundle.format import names, safetensors
 from cloudbundle.progress import Meter
-from cloudbundle.threads import run_all
 
 _MAX_FILES = 99_999
 
@@ -37,6 +29,7 @@ class SafetensorsExport:
     """Making one looks at the target and lays out the files. Nothing changes before `write`."""
 
     unused_shards = 0
+    has_old_graph = False
 
     def __init__(self, env: Env, path: str, values: Values, options: ExportOptions) -> None:
         self._env = env
@@ -98,40 +91,25 @@ class SafetensorsExport:
                 del view  # the next block must not find this one still in memory
 
     def _commit_shards(self, uploads: Sequence[Upload]) -> None:
-        def publish(shard: int) -> None:
-            uploads[shard].publish(self._paths[shard])
+        replaced = self._old_heads.get(self._index, ABSENT)
+        install(
+            self._env,
+            dict(zip(self._paths, uploads, strict=True)),
+            Head(self._index, self._build_index(), replaced, self._index),
+            durable=self._options.durable,
+            lost_race=partial(beaten_error, self._index),
+            withdraw=self._withdraw,
+        )
 
-        publish(0)  # of the writers that chose these names, one gets past here
-        index_may_land = False
-        try:
-            run_all(publish, range(1, len(uploads)), self._env.settings.concurrency)
-            index_may_land = True
-            if refusal := self._write_index():
-                index_may_land = False
-                raise refusal
-        except BaseException:
-            if not index_may_land and remove(self._env, self._paths[1:]):
-                remove(self._env, self._paths[:1])
-            raise
+    def _withdraw(self) -> None:
+        # The first file keeps rivals away from these names, so it goes last.
+        if remove(self._env, self._paths[1:]):
+            self._env.delete(self._paths[0])
 
-    def _write_index(self) -> CloudBundleError | None:
-        """The reason, if the index is known not to have been written."""
+    def _build_index(self) -> bytes:
         homes = zip(map(names.base_of, self._paths), self.files, strict=True)
         index = {
             "metadata": {"total_size": sum(v.size for file in self.files for v in file.values())},
             "weight_map": {name: home for home, values in homes for name in values},
         }
-        data = (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
-        expect = self._old_heads.get(self._index, ABSENT)
-        try:
-            self._env.write(self._index, data, expect=expect, durable=self._options.durable)
-        except CloudBundleError as error:
-            with suppress(NotFoundError):  # only the reply may have been lost
-                if self._env.read(self._index, limit=len(data) + 1)[0] == data:
-                    return None
-            if isinstance(error, OutcomeUnknownError):
-                raise
-            if isinstance(error, AlreadyExistsError | ChangedError):
-                return ChangedError("another writer got here first, so nothing of ours was stored.")
-            return error
-        return None
+        return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()

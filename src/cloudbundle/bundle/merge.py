@@ -8,13 +8,14 @@ from functools import partial
 
 from cloudbundle.bundle.diagnose import Diagnosis
 from cloudbundle.bundle.file_check import FileCheck
+from cloudbundle.bundle.garbled import again_if_garbled, raise_if_garbled
 from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.removal import delete_prefix
 from cloudbundle.bundle.v2 import V2Source
 from cloudbundle.dtypes import Array
 from cloudbundle.engine.commit import Target
+from cloudbundle.engine.tidy import discard
 from cloudbundle.engine.transfer import stage_file
-from cloudbundle.engine.upload import discard
 from cloudbundle.env.base import Env, Upload
 from cloudbundle.env.resolve import Options, PathLike, resolve
 from cloudbundle.errors import (
@@ -57,14 +58,14 @@ def merge_bundles(
     goal = Target.begin(env, prefix, overwrite=overwrite, durable=durable)
     workers = env.settings.concurrency
     opened = run_all(partial(_open_input, delete_sources), places, workers)
-    inputs = [one for one in opened if isinstance(one, V2Source)]
+    inputs = _distinct(one for one in opened if isinstance(one, V2Source))
     if gone := [one for one in opened if isinstance(one, NotFoundError)]:
         if delete_sources and _holds_all(goal.survey.index, inputs):
             cause = f"the source {gone[0].path} is missing, and all that the others hold is here"
             raise _merged_before(prefix, cause) from gone[0]
         raise gone[0]
     with naming(prefix):
-        header = common_header({one.stored.path: one.stored.header for one in inputs})
+        header = common_header([(one.stored.path, one.stored.header) for one in inputs])
         parts = [Part(one.stored.path, one.entries()) for one in inputs]
         try:
             entries, files = plan_merge(parts, allow_incomplete=allow_incomplete)
@@ -84,11 +85,15 @@ def merge_bundles(
     def stage(shard: int) -> None:
         number, old_shard = files[shard]
         stored, diagnosis = inputs[number].stored, diagnoses[number]
-        check = FileCheck(stored, diagnosis.residents.get(old_shard, []))
+        residents = diagnosis.residents.get(old_shard, [])
+        check = FileCheck(stored, residents)
 
         def inspect(chunk: Array) -> None:
             check.feed(chunk)
             if check.bad:
+                first = check.bad[0]
+                piece = next(p for n, p in residents if (n, *p[2:5]) == (first.tensor, *first[:3]))
+                raise_if_garbled(inputs[number], first.tensor, piece)
                 raise diagnosis.bad_bytes(check.bad)[0]
 
         uploads[shard] = stage_file(
@@ -103,7 +108,7 @@ def merge_bundles(
         )
 
     try:
-        run_all(stage, range(len(files)), workers)
+        run_all(again_if_garbled, [partial(stage, n) for n in range(len(files))], workers)
         if not files:
             uploads[0] = env.open_write(goal.data_path(0, 1), durable=durable)
             uploads[0].finish()
@@ -127,6 +132,18 @@ def _open_input(will_delete: bool, place: tuple[Env, str]) -> V2Source | NotFoun
             "only bundles can be merged. Make one of it with `cloudbundle convert`.", path=place[1]
         )
     return source
+
+
+def _distinct(sources: Iterable[V2Source]) -> list[V2Source]:
+    """A shell pattern such as parts/* names each bundle once for each of its files."""
+    stores: dict[str, list[Env]] = {}
+    kept = []
+    for source in sources:
+        env, seen = source.stored.files.env, stores.setdefault(source.stored.path, [])
+        if not any(map(env.same_store, seen)):
+            seen.append(env)
+            kept.append(source)
+    return kept
 
 
 def _holds_all(live: Index | None, inputs: list[V2Source]) -> bool:

@@ -8,18 +8,17 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cloudbundle.crc import crc32c
-from cloudbundle.engine.commit import remove
 from cloudbundle.engine.files import decode_fetched
 from cloudbundle.engine.survey import Claim, Survey
-from cloudbundle.engine.upload import tidy
+from cloudbundle.engine.tidy import remove, tidy
 from cloudbundle.env.base import ABSENT, Env, FileInfo
 from cloudbundle.errors import (
     AlreadyExistsError,
@@ -29,6 +28,7 @@ from cloudbundle.errors import (
 )
 from cloudbundle.format.keys import to_key
 
+T = TypeVar("T")
 RECORD_PATTERN = r"\.run-[0-9a-f]{16}-(?:claim-[0-9]+|plan|receipt-[0-9]+-[0-9a-f]+)"
 
 
@@ -78,10 +78,10 @@ class Run:
         unclaimed, ours, agreed = set(replicated), set(), []
         for number in count():
             offer = {"terms": proposal, "rank": rank, "names": sorted(unclaimed)}
-            record = self._elect(f"claim-{number}", offer)
-            agreed.append(Terms(Claim(*record["terms"][0]), record["terms"][1]))
-            ours |= unclaimed.intersection(record["names"]) if record["rank"] == rank else set()
-            unclaimed.difference_update(record["names"])
+            terms, owner, taken = self._elect(f"claim-{number}", offer, _parse_claim)
+            agreed.append(terms)
+            ours |= unclaimed & taken if owner == rank else set()
+            unclaimed -= taken
             if not unclaimed:
                 break
         return agreed[0], ours
@@ -95,8 +95,7 @@ class Run:
         return f"{self._stem}receipt-{rank:05d}-{attempt}"
 
     def receipt(self, path: str) -> ShardReceipt:
-        record, index = self._read(path)
-        return ShardReceipt(**{**record, "_claim": Claim(*record["_claim"]), "_index": index})
+        return self._read(path, _parse_receipt)
 
     def posted(self, files: Iterable[FileInfo]) -> dict[int, list[str]]:
         """The receipts of each rank in a listing, the newest attempt last."""
@@ -112,8 +111,11 @@ class Run:
 
     def elect_attempts(self, attempts: list[str]) -> list[str]:
         """The first commit's choice stands, as it may have published some of those files."""
-        chosen: list[str] = self._elect("plan", {"attempts": attempts})["attempts"]
-        return chosen
+
+        def parse(record: Any, _: bytes) -> list[str]:
+            return _typed(record["attempts"], [str] * len(attempts))
+
+        return self._elect("plan", {"attempts": attempts}, parse)
 
     def clear(self, known: Iterable[ShardReceipt], files: Iterable[FileInfo] | None = None) -> None:
         """Discard what any attempt has staged, and the records."""
@@ -125,7 +127,7 @@ class Run:
 
         def clear_one(path: str) -> None:
             if path.startswith(self._stem + "receipt-") and path not in receipts:
-                with suppress(NotFoundError, CorruptError):
+                with suppress(NotFoundError, CorruptError, InvalidArgumentError):
                     discard(self.receipt(path))
             self._env.delete(path)
 
@@ -141,23 +143,45 @@ class Run:
         claims = [file.path for file in self._env.list(self._stem + "claim-")]
         remove(self._env, [self.receipt_path(receipt.rank, receipt._attempt), *claims])
 
-    def _elect(self, name: str, record: dict[str, Any]) -> dict[str, Any]:
+    def _elect(self, name: str, record: dict[str, Any], parse: Callable[[Any, bytes], T]) -> T:
         """Create the record, or give the one that was there first."""
         path = self._stem + name
         try:
             self._env.write(path, _seal(record), expect=ABSENT, durable=self._durable)
         except AlreadyExistsError:
-            return self._read(path)[0]
-        return record
+            return self._read(path, parse)
+        return parse(record, b"")
 
-    def _read(self, path: str) -> tuple[dict[str, Any], bytes]:
-        def unseal(data: bytes) -> tuple[dict[str, Any], bytes]:
-            if len(data) < 8 or data[:8] != b"%08x" % crc32c(memoryview(data)[8:]):
-                raise CorruptError("this record is damaged. Save with a new run_id.", path=path)
-            text, _, rest = data[8:].partition(b"\n")
-            return json.loads(text), rest
+    def _read(self, path: str, parse: Callable[[Any, bytes], T]) -> T:
+        def unseal(data: bytes) -> T:
+            if len(data) >= 8 and data[:8] == b"%08x" % crc32c(memoryview(data)[8:]):
+                text, _, rest = data[8:].partition(b"\n")
+                with suppress(ValueError, TypeError, LookupError, RecursionError):
+                    return parse(json.loads(text), rest)
+            raise CorruptError("this record is damaged. Save with a new run_id.", path=path)
 
         return decode_fetched(self._env, lambda: self._env.read(path)[0], unseal)
+
+
+def _parse_claim(record: Any, _: bytes) -> tuple[Terms, int, set[str]]:
+    """The terms, the rank that made the claim, and the names that it took."""
+    claim, world_size = record["terms"]
+    _typed([*claim, world_size, record["rank"], record["names"]], [str, int, int, int, list])
+    return Terms(Claim(*claim), world_size), record["rank"], set(record["names"])
+
+
+def _parse_receipt(record: Any, index: bytes) -> ShardReceipt:
+    claim = Claim(*_typed(record["_claim"], [str, int]))
+    receipt = ShardReceipt(**{**record, "_claim": claim, "_index": index})
+    _typed(vars(receipt).values(), [str, str, int, int, str, Claim, str, dict, bytes])
+    return receipt
+
+
+def _typed(values: Iterable[T], kinds: list[type]) -> list[T]:
+    found = list(values)
+    if list(map(type, found)) != kinds:
+        raise TypeError("a field is of the wrong type")
+    return found
 
 
 def _seal(record: dict[str, Any], rest: bytes = b"") -> bytes:

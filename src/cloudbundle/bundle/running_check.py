@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cloudbundle.bundle.diagnose import Diagnosis
+from cloudbundle.bundle.garbled import raise_if_garbled
 from cloudbundle.bundle.source import Source
 from cloudbundle.crc import crc32c
 from cloudbundle.dtypes import Array, as_bytes, swap_bytes
@@ -39,5 +40,6 @@ class RunningCheck:
         for (_, piece), crc in zip(self._pieces, self._crcs, strict=True):
             if piece.crc not in (None, crc):
                 self._source.stored.files.raise_if_replaced()
+                raise_if_garbled(self._source, self._name, piece)
                 span = Span(piece.shard, piece.offset, piece.size, piece.crc, None, self._name)
                 raise Diagnosis(self._source).bad_bytes([span])[0]

@@ -10,9 +10,9 @@ from functools import partial
 from cloudbundle import threads
 from cloudbundle.bundle.run import Run, ShardReceipt
 from cloudbundle.bundle.shard_writer import check_world_size, name_set
-from cloudbundle.engine.commit import Target, check_prefix, remove
+from cloudbundle.engine.commit import Target, check_prefix
 from cloudbundle.engine.survey import Survey
-from cloudbundle.engine.upload import tidy
+from cloudbundle.engine.tidy import remove, tidy
 from cloudbundle.env.base import Env, FileInfo
 from cloudbundle.env.resolve import Options, PathLike, resolve
 from cloudbundle.errors import (

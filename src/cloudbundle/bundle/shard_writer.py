@@ -14,7 +14,7 @@ from cloudbundle.bundle.values import Prepared
 from cloudbundle.bundle.writer import Writer, prepare_all, total_size
 from cloudbundle.engine.commit import Target, check_prefix
 from cloudbundle.engine.survey import MAX_FILES, Survey, peek_index
-from cloudbundle.engine.upload import tidy
+from cloudbundle.engine.tidy import tidy
 from cloudbundle.env.base import Env, Upload
 from cloudbundle.env.resolve import Options, PathLike, resolve
 from cloudbundle.errors import (

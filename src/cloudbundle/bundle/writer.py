@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 from cloudbundle.bundle.contents import Contents, Splitter
+from cloudbundle.bundle.garbled import again_if_garbled
 from cloudbundle.bundle.values import Prepared, prepare
 from cloudbundle.engine.commit import Target
 from cloudbundle.engine.upload import Uploader
@@ -213,8 +214,12 @@ class _PlannedWriter(BundleWriter):
 
 def write_bundle(env: Env, prefix: str, prepared: Prepared, **options: Any) -> None:
     """The options are those of BundleWriter."""
-    with _PlannedWriter(prefix, prepared, env=env, **options) as writer:
-        writer._add_all(prepared)
+
+    def attempt() -> None:
+        with _PlannedWriter(prefix, prepared, env=env, **options) as writer:
+            writer._add_all(prepared)
+
+    again_if_garbled(attempt)  # a lazy tensor may be streamed from a store
 
 
 def prepare_all(tensors: Mapping[str, Any], path: str) -> Prepared:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import click
 import numpy as np
 
 from cloudbundle import api
+from cloudbundle.bundle.garbled import again_if_garbled
+from cloudbundle.bundle.tensor import Tensor
 from cloudbundle.cli.common import budget_flag, progress_bar, storage_flag
 from cloudbundle.dtypes import Array, Shape
-from cloudbundle.progress import Meter
+from cloudbundle.ops.statistics import Statistics
+from cloudbundle.progress import Meter, Progress
 from cloudbundle.region import blocks_of
 from cloudbundle.sizes import format_size
 
@@ -33,21 +35,26 @@ def command(path: str, name: str, memory_budget: int, storage_options: dict[str,
       cloudbundle show s3://bucket/run/ckpt-900 model/wte
     """
     tensor = api.open(path, storage_options=storage_options)[name]
-    preview, statistics = _Preview(tensor.shape), _Statistics()
     with progress_bar("read") as progress:
-        meter = Meter(progress, tensor.nbytes)
-        for block in tensor._blocks(memory_budget):  # streamed, as it may be larger than memory
-            flat = block.reshape(-1)
-            flat = flat[flat.dtype.names[0]] if flat.dtype.names else flat
-            preview.take(flat)
-            if flat.dtype.kind != "O":
-                for box in blocks_of(flat.shape, 1 << 20):
-                    statistics.take(flat[box.key])
-                meter.advance(flat.nbytes)
+        preview, statistics = again_if_garbled(lambda: _look_at(tensor, memory_budget, progress))
     shape, size = list(tensor.shape), format_size(tensor.nbytes)
     click.echo(f"{tensor.name!r}: {tensor.dtype_name} {shape}, {size}\n{preview}")
     for line in statistics.lines():
         click.echo(line)
+
+
+def _look_at(tensor: Tensor, budget: int, progress: Progress | None) -> tuple[_Preview, Statistics]:
+    preview, statistics = _Preview(tensor.shape), Statistics()
+    meter = Meter(progress, tensor.nbytes)
+    for block in tensor._blocks(budget):  # streamed, as it may be larger than memory
+        flat = block.reshape(-1)
+        flat = flat[flat.dtype.names[0]] if flat.dtype.names else flat
+        preview.take(flat)
+        if flat.dtype.kind != "O":
+            for box in blocks_of(flat.shape, 1 << 20):
+                statistics.take(flat[box.key])
+            meter.advance(flat.nbytes)
+    return preview, statistics
 
 
 class _Preview:
@@ -87,43 +94,3 @@ def _shortened(item: object) -> str:
     if isinstance(item, bytes) and len(item) > 200:
         return f"{item[:200]!r}... ({len(item)} bytes)"
     return repr(item)
-
-
-class _Statistics:
-    def __init__(self) -> None:
-        self._count = self._zeros = self._nans = self._infinities = 0
-        self._mean = self._squares = 0.0
-        self._extremes: list[Any] = []
-        self._subject = ""
-
-    def take(self, flat: Array) -> None:
-        if flat.dtype.kind == "c":
-            flat, self._subject = np.abs(flat), " (of the magnitudes)"
-        with np.errstate(all="ignore"):
-            values = flat.astype(np.float64)
-            finite = values[np.isfinite(values)]
-            nans = int(np.isnan(values).sum())
-            self._nans += nans
-            self._infinities += len(values) - len(finite) - nans
-            self._zeros += len(values) - int(np.count_nonzero(values))
-            if len(finite):
-                exact = flat if flat.dtype.kind in "iu" else finite
-                self._extremes += [exact.min().item(), exact.max().item()]
-                self._merge(len(finite), float(finite.mean()), float(finite.var()))
-
-    def _merge(self, count: int, mean: float, variance: float) -> None:
-        total, shift = self._count + count, mean - self._mean
-        self._squares += variance * count + self._count * count / total * shift * shift
-        self._mean += shift * count / total
-        self._count = total
-
-    def lines(self) -> Iterable[str]:
-        if self._count:
-            low, high = min(self._extremes), max(self._extremes)
-            form, spread = "d" if isinstance(low, int) else ".7g", self._squares / self._count
-            yield (
-                f"min {low:{form}}, max {high:{form}}, mean {self._mean:.7g}, "
-                f"std {math.sqrt(spread):.7g}{self._subject}"
-            )
-        if self._count or self._nans or self._infinities:
-            yield f"zeros {self._zeros}, NaN {self._nans}, infinite {self._infinities}"

@@ -11,21 +11,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from cloudbundle.engine.files import DataFiles
+from cloudbundle.engine.install import Head, beaten_error, install
 from cloudbundle.engine.survey import Claim, Survey, peek_index
+from cloudbundle.engine.tidy import discard, remove, tidy
 from cloudbundle.engine.transfer import stage_file
-from cloudbundle.engine.upload import discard, tidy
 from cloudbundle.env.base import Env, FileInfo, Upload
 from cloudbundle.errors import (
     AlreadyExistsError,
     ChangedError,
     CloudBundleError,
     InvalidArgumentError,
-    OutcomeUnknownError,
 )
 from cloudbundle.format import names
 from cloudbundle.progress import Meter
 from cloudbundle.sizes import MIB
-from cloudbundle.threads import run_all
 
 BuildIndex = Callable[[int], bytes]
 """Gives the index for the N of the data files' names."""
@@ -115,48 +114,13 @@ class Target:
         self, uploads: Sequence[Upload | None], count: int, index: bytes, repeatable: bool
     ) -> None:
         staged = self._by_path(uploads, count)
-        paths = list(staged)
-
-        def publish(path: str) -> None:
-            try:
-                staged[path].publish(path)
-            except AlreadyExistsError as error:
-                raise self.lost_race() from error
-
-        publish(paths[0])  # of the writers that chose this N, one gets past here
-        index_may_land = False
-        try:
-            run_all(publish, paths[1:], self.env.settings.concurrency)
-            index_may_land = True
-            refusal = self._write_index(index)
-            if refusal:
-                index_may_land = False
-                raise refusal
-        except BaseException:
-            if not index_may_land:
-                tidy(self.env, [partial(self._withdraw, paths, count, repeatable)])
-            raise
-
-    def _write_index(self, index: bytes) -> CloudBundleError | None:
-        """The reason, if the index is known not to have been written."""
-        path = self.prefix + names.INDEX
-        try:
-            self.env.write(path, index, expect=self.claim.version, durable=self.durable)
-            return None
-        except CloudBundleError as error:
-            failure = error
-        try:
-            _, live = peek_index(self.env, self.prefix)
-        except CloudBundleError as error:
-            raise self._unknown_outcome(failure) from error
-        if live and live.data == index:
-            if not self.env.remote and not isinstance(failure, AlreadyExistsError | ChangedError):
-                raise self._unknown_outcome(failure)  # it is there, but may not be on the disk
-            return None
-        if isinstance(failure, OutcomeUnknownError):
-            raise self._unknown_outcome(failure)
-        return (
-            self.lost_race() if isinstance(failure, AlreadyExistsError | ChangedError) else failure
+        install(
+            self.env,
+            staged,
+            Head(self.prefix + names.INDEX, index, self.claim.version, self.prefix),
+            durable=self.durable,
+            lost_race=self.lost_race,
+            withdraw=partial(self._withdraw, list(staged), count, repeatable),
         )
 
     def _withdraw(self, paths: list[str], count: int, repeatable: bool) -> None:
@@ -190,18 +154,7 @@ class Target:
                 "began, so nothing of ours was stored. To replace it, save again and allow that.",
                 path=self.prefix,
             )
-        return ChangedError(
-            "another writer got to this checkpoint first, so nothing of ours was stored. "
-            "Let one job write a path, or try again.",
-            path=self.prefix,
-        )
-
-    def _unknown_outcome(self, cause: CloudBundleError) -> OutcomeUnknownError:
-        return OutcomeUnknownError(
-            "the outcome of the commit is unknown: the path holds either what it held before or "
-            f"the new checkpoint, whole. Look at it before going on. The cause: {cause.message}",
-            path=self.prefix,
-        )
+        return beaten_error(self.prefix)
 
 
 def check_prefix(prefix: str) -> str:
@@ -213,9 +166,10 @@ def check_prefix(prefix: str) -> str:
             f"{prefix.rstrip('/')}/ckpt.",
             path=prefix,
         )
+    if prefix.endswith(names.INDEX) or names.DATA.fullmatch(prefix):
+        raise InvalidArgumentError(
+            "this names one file of a checkpoint. As the target, give a prefix such as "
+            f"{names.base_of(prefix).rpartition('.')[0] or 'ckpt'!r}.",
+            path=prefix,
+        )
     return prefix
-
-
-def remove(env: Env, paths: Sequence[str]) -> bool:
-    """Delete files that nothing needs any more. A failure is logged, not raised."""
-    return tidy(env, [partial(env.delete, path) for path in paths])

@@ -11,7 +11,7 @@ import numpy as np
 from cloudbundle.crc import crc32c
 from cloudbundle.dtypes import Array
 from cloudbundle.engine.files import REREADS, DataFiles
-from cloudbundle.engine.upload import discard
+from cloudbundle.engine.tidy import discard
 from cloudbundle.env.base import Env, Upload
 from cloudbundle.errors import StorageError, UnsupportedError
 from cloudbundle.progress import Meter

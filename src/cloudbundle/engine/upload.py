@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from cloudbundle.crc import crc32c
 from cloudbundle.dtypes import Array
+from cloudbundle.engine.tidy import discard
 from cloudbundle.env.base import Env, Upload
-from cloudbundle.errors import CloudBundleError
 from cloudbundle.progress import Meter
 from cloudbundle.sizes import KIB
-from cloudbundle.threads import Pool, run_all, shielded
+from cloudbundle.threads import Pool
 
-_log = logging.getLogger(__name__)
 _NO_BUFFER = np.empty(0, np.uint8)
 
 
@@ -140,26 +138,3 @@ class _File:
             last = not self._holders
         if last:
             self.upload.finish()
-
-
-def discard(env: Env, uploads: Iterable[Upload]) -> None:
-    tidy(env, [upload.discard for upload in uploads])
-
-
-def tidy(env: Env, steps: Iterable[Callable[[], object]]) -> bool:
-    """Run removals whose failure must not change the outcome. Say whether all of them worked."""
-    failures: list[CloudBundleError] = []
-
-    def attempt(step: Callable[[], object]) -> None:
-        # A store that keeps failing would cost a deadline for each step.
-        if len(failures) < 4:
-            try:
-                step()
-            except CloudBundleError as error:
-                failures.append(error)
-
-    with shielded():
-        run_all(attempt, steps, env.settings.concurrency)
-    if failures:
-        _log.warning("Could not clean up; `cloudbundle gc` removes leftovers. %s", failures[0])
-    return not failures

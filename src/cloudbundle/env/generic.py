@@ -60,6 +60,8 @@ class FsspecEnv(Env):
     def fs(self) -> Any:
         if self._pid != os.getpid():
             self._fs = self._connect()
+            with _translated(f"{self._scheme}://"):
+                self._dotted = _is_under_dot(self._fs)
             self._mutex = threading.RLock() if self.remote else _memory_mutex
             self._member: tuple[str, Any] | None = None
             self._pid = os.getpid()
@@ -97,7 +99,10 @@ class FsspecEnv(Env):
 
     def name(self, path: str) -> str:
         # memory:// would take a name with `::` for a chain.
-        return str(self.fs._strip_protocol(path if self.remote else path[len("memory:/") :]))
+        name = str(self.fs._strip_protocol(path if self.remote else path[len("memory:/") :]))
+        if self._dotted and name.partition("/")[0] != ".":
+            return f"./{name}".rstrip("/")
+        return name
 
     def normalize(self, path: str) -> str:
         scheme, found, rest = path.partition("://")
@@ -208,6 +213,11 @@ class FsspecEnv(Env):
     def _check_writable(self, path: str) -> None:
         if self._archive:
             raise UnsupportedError("an archive is read-only. Write elsewhere.", path=path)
+
+
+def _is_under_dot(fs: Any) -> bool:
+    """Whether it is an archive whose names all start with `./`, as from `tar -C run .`."""
+    return isinstance(fs, AbstractArchiveFileSystem) and fs.ls("", detail=False) == ["."]
 
 
 @contextmanager

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import posixpath
+import re
 import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from fsspec import AbstractFileSystem
 
-from cloudbundle.env.base import Upload
+from cloudbundle.env.base import TEMP_PATTERN, Upload
 from cloudbundle.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 
 if TYPE_CHECKING:
@@ -31,7 +32,12 @@ class FsspecUpload(Upload):
 
     @classmethod
     def from_handle(cls, env: FsspecEnv, handle: str) -> FsspecUpload:
-        return cls(env, *json.loads(handle))
+        with suppress(ValueError, TypeError):
+            temp, part_size = json.loads(handle)
+            # Handles are read from stored records, which must not lead us to delete other files.
+            if re.search(TEMP_PATTERN + r"\Z", temp):
+                return cls(env, temp, part_size)
+        raise InvalidArgumentError("this is not the handle of an upload to this store.")
 
     def handle(self) -> str:
         return json.dumps([self._temp, self.part_size])

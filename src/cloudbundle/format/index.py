@@ -49,16 +49,22 @@ class Index:
         return None if self._is_slice(key) else self._row(key)
 
     def tensors(self, start: bytes = b"") -> Iterator[dict[str, Entry]]:
-        """The tensors from `start` on, in key order, a block at a time. Do not change them."""
-        first = self._directory.block_for(start)
-        last_with_slices = self._directory.block_for(b"\x01")
-        for number in range(first, len(self._directory.handles)):
-            entries = self._block(number)
-            if start and number == first:
-                entries = {name: e for name, e in entries.items() if to_key(name) >= start}
-            if number <= last_with_slices and next(iter(entries), "").startswith("\0"):
-                entries = {n: e for n, e in entries.items() if not self._is_slice(to_key(n))}
-            yield entries
+        """The tensors from `start` on, in key order, a block at a time. Do not change them.
+
+        A scan of everything gives all the sound blocks before it raises for a damaged one.
+        """
+        damage: CorruptError | None = None
+        for number in range(self._directory.block_for(start), len(self._directory.handles)):
+            try:
+                entries = self._tensors_in(number, start)
+            except CorruptError as error:
+                if start:  # the caller may stop early, and would never learn of the gap
+                    raise
+                damage = damage or error
+            else:
+                yield entries
+        if damage:
+            raise damage
 
     def entries(self) -> dict[bytes, Entry]:
         """Every entry by its key, those of slices too."""
@@ -73,6 +79,14 @@ class Index:
                 raise CorruptError(f"the index lacks a fitting entry for slice {box}. {AGAIN}")
             pieces[extents] = box, entry
         return [pieces[extents] for extents in parent.slices]
+
+    def _tensors_in(self, number: int, start: bytes) -> dict[str, Entry]:
+        entries, block_for = self._block(number), self._directory.block_for
+        if start and number == block_for(start):
+            entries = {name: e for name, e in entries.items() if to_key(name) >= start}
+        if number <= block_for(b"\x01") and next(iter(entries), "").startswith("\0"):
+            entries = {n: e for n, e in entries.items() if not self._is_slice(to_key(n))}
+        return entries
 
     def _row(self, key: bytes) -> Entry | None:
         number = self._directory.block_for(key)

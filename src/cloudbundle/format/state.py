@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from dataclasses import dataclass
 
@@ -10,6 +11,11 @@ from cloudbundle.format import wire
 from cloudbundle.sizes import MIB
 
 MAX_SIZE = 16 * MIB
+_filters_mutex = threading.Lock()  # overlapping `catch_warnings` restore each other's filters
+
+
+class EmptyStateError(CorruptError):
+    """The state file can be parsed, but names no checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ def parse_state(data: bytes) -> State:
     if len(data) >= MAX_SIZE:
         raise CorruptError(f"it is too large to be a state file. {fix}")
     try:
-        with warnings.catch_warnings():
+        with _filters_mutex, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the lone backslashes of a typed Windows path
             message = text_format.Merge(data.decode("utf-8-sig"), wire.CheckpointState())
     except UnicodeError as error:
@@ -38,7 +44,7 @@ def parse_state(data: bytes) -> State:
         hint = " A backslash in a path must be written twice." * ("\\" in str(error))
         raise CorruptError(f"the state file cannot be parsed ({reason}).{hint} {fix}") from error
     if not message.model_checkpoint_path:
-        raise CorruptError(f"the state file is empty, or has no model_checkpoint_path. {fix}")
+        raise EmptyStateError(f"the state file is empty, or has no model_checkpoint_path. {fix}")
     return State(
         message.model_checkpoint_path,
         tuple(message.all_model_checkpoint_paths),

@@ -15,6 +15,7 @@ import numpy as np
 from cloudbundle.bundle.export import BundleExport, ExportOptions, Values
 from cloudbundle.bundle.export_safetensors import SafetensorsExport
 from cloudbundle.bundle.feed import Feed, check_present, in_stored_order, size_of
+from cloudbundle.bundle.garbled import again_if_garbled
 from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.reading import read
 from cloudbundle.bundle.source import Format, Source
@@ -117,12 +118,18 @@ def convert(
         else BundleExport(out, _prefix(path, found), values, options)
     )
     size = sum(value.size for value in values.values())
-    if not dry_run:
+
+    def write() -> None:
+        if caster:
+            caster.overflowed.clear()  # of an earlier attempt
         is_bundle = found.stored.format == "v2"
         metadata = metadata_of(entries.values()) if is_bundle else found.metadata
         export.write(metadata, Meter(progress, size))
+
+    if not dry_run:
+        again_if_garbled(write)
     cast_names = tuple(n for n in plan.names if caster and caster.applies_to(entries[n].dtype))
-    warnings = (*plan.warnings, *_warnings(plan, caster, entries, export.unused_shards))
+    warnings = (*plan.warnings, *_warnings(plan, caster, entries, export))
     for warning in warnings:
         _log.warning("%s", warning)
     return ConvertReport(
@@ -204,7 +211,10 @@ def _values(
 
 
 def _warnings(
-    plan: Plan, caster: Cast | None, entries: Mapping[str, Entry], unused_shards: int
+    plan: Plan,
+    caster: Cast | None,
+    entries: Mapping[str, Entry],
+    export: BundleExport | SafetensorsExport,
 ) -> Iterable[str]:
     if lost := [name for name in plan.skipped if name != GRAPH_KEY]:
         yield f"The target's format cannot hold {some_of(lost, 3)}."
@@ -215,7 +225,9 @@ def _warnings(
             f"{caster.overflowed.total():,} of the numbers did not fit in {caster.dtype.name} and "
             f"became infinite or NaN, in {some_of(caster.overflowed, 3)}."
         )
-    if unused_shards:
+    if export.has_old_graph:
+        yield "The target's .meta file stays as it is, and may not fit the new tensors."
+    if unused_shards := export.unused_shards:
         yield (
             f"It has too few tensors to use {unused_shards} of its shard numbers, which must stay "
             "above those of the files that it replaces. Only TensorFlow's merge minds that; a "

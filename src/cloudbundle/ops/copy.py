@@ -12,8 +12,8 @@ from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.removal import delete_prefix
 from cloudbundle.bundle.source import Format, Source
 from cloudbundle.bundle.v2 import V2Source
-from cloudbundle.engine.commit import remove
 from cloudbundle.engine.survey import Survey
+from cloudbundle.engine.tidy import remove
 from cloudbundle.env.base import Env
 from cloudbundle.env.resolve import Options, PathLike
 from cloudbundle.errors import (

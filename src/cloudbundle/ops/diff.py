@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Literal
 
 from cloudbundle.bundle.feed import Feed, in_stored_order, size_of
+from cloudbundle.bundle.garbled import again_if_garbled
 from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.source import Source
 from cloudbundle.dtypes import Array, Shape
@@ -161,9 +162,13 @@ def _compare_values(
     second = Feed(two, {name: new[name] for name in order}, share)
     sizes = {name: size_of(one, name, old[name]) for name in order}
     metered = partial(_metered, Meter(progress, sum(sizes.values())))
-    for name in order:
+
+    def tally(name: str) -> Tally:
         blocks = metered(first.blocks(name), sizes[name]), second.blocks(name)
-        yield name, compare(*blocks, kind_of(old[name].dtype), tolerance)
+        return compare(*blocks, kind_of(old[name].dtype), tolerance)
+
+    for name in order:
+        yield name, again_if_garbled(partial(tally, name))
 
 
 def _metered(meter: Meter, blocks: Iterable[Array], size: int) -> Iterator[Array]:

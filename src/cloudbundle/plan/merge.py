@@ -24,8 +24,8 @@ class Merged(NamedTuple):
     """For each data file of the result: its part, and its shard number there."""
 
 
-def common_header(headers: Mapping[str, Header]) -> Header:
-    (first_label, first), *others = headers.items()
+def common_header(headers: Sequence[tuple[str, Header]]) -> Header:
+    (first_label, first), *others = headers
     for label, header in others:
         if header.byte_order != first.byte_order:
             differs = f"is {header.byte_order}-endian, but {first_label} is not"

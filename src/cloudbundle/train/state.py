@@ -15,7 +15,7 @@ from cloudbundle.bundle.locate import Search
 from cloudbundle.env.base import ABSENT, Env
 from cloudbundle.env.resolve import Options
 from cloudbundle.format import names, wire
-from cloudbundle.format.state import MAX_SIZE, State, parse_state
+from cloudbundle.format.state import MAX_SIZE, EmptyStateError, State, parse_state
 from cloudbundle.train import errors
 from cloudbundle.train.opening import (
     Path,
@@ -127,9 +127,9 @@ def _read_state(env: Env, folder: str, filename: str | None) -> State | None:
         return parse_state(env.read(path, limit=MAX_SIZE)[0])
     except ours.NotFoundError:
         return None
+    except EmptyStateError as error:
+        raise ours.InvalidArgumentError(error.message, path=path) from error
     except ours.CorruptError as error:
-        if error.message.startswith("the state file is empty"):
-            raise ours.InvalidArgumentError(error.message, path=path) from error
         _log.warning("%s is ignored: %s", ours.printable(path), error.message)
         return None
 

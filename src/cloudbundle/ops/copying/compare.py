@@ -11,8 +11,8 @@ import numpy as np
 
 from cloudbundle.bundle.v2 import V2Source
 from cloudbundle.engine.survey import Survey
+from cloudbundle.engine.tidy import tidy
 from cloudbundle.engine.transfer import read_steadily
-from cloudbundle.engine.upload import tidy
 from cloudbundle.env.base import Env, FileInfo, temp_name
 from cloudbundle.errors import AccessDeniedError, CorruptError, UnsupportedError
 from cloudbundle.format import names

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from cloudbundle.engine.upload import tidy
+from cloudbundle.engine.tidy import tidy
 from cloudbundle.env.base import TEMP_PATTERN, Env, FileInfo, Upload
 from cloudbundle.errors import NotFoundError
 from cloudbundle.format import names

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from cloudbundle.engine.upload import discard
+from cloudbundle.engine.tidy import discard
 from cloudbundle.env.base import Upload
 from cloudbundle.errors import UnsupportedError
 from cloudbundle.ops.copying.stage import Item, Job, send

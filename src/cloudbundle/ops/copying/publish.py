@@ -10,9 +10,9 @@ from functools import partial
 
 from cloudbundle.bundle.folder import safetensors_index_of
 from cloudbundle.bundle.v2 import V2Source
-from cloudbundle.engine.commit import Target, remove
+from cloudbundle.engine.commit import Target
 from cloudbundle.engine.survey import MAX_FILES, Survey, occupied_error
-from cloudbundle.engine.upload import discard
+from cloudbundle.engine.tidy import discard, remove
 from cloudbundle.env.base import FileInfo, Upload
 from cloudbundle.errors import AlreadyExistsError, ChangedError, InvalidArgumentError, NotFoundError
 from cloudbundle.format import names

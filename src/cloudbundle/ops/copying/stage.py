@@ -13,8 +13,8 @@ from cloudbundle.bundle.source import Stored
 from cloudbundle.dtypes import Array
 from cloudbundle.engine.files import REREADS, DataFiles
 from cloudbundle.engine.survey import Claim
+from cloudbundle.engine.tidy import discard
 from cloudbundle.engine.transfer import pour, read_steadily
-from cloudbundle.engine.upload import discard
 from cloudbundle.env.base import ABSENT, Buffer, Env, FileInfo, Upload
 from cloudbundle.errors import ChangedError, CloudBundleError, StorageError, UnsupportedError
 from cloudbundle.ops.copying.journal import Journal, Note, keeps_parts
