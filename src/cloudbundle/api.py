@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from cloudbundle.bundle.folder import list_folder
+from cloudbundle.bundle.folder import folder_meant, list_folder
 from cloudbundle.bundle.locate import Search, is_there, locate
 from cloudbundle.bundle.reader import BundleReader
 from cloudbundle.bundle.reading import Verify, check_verify, read
@@ -16,7 +16,7 @@ from cloudbundle.dtypes import Array
 from cloudbundle.env.base import Env
 from cloudbundle.env.resolve import Options, PathLike, resolve
 from cloudbundle.errors import CheckpointNotFoundError, InvalidArgumentError
-from cloudbundle.format.names import STATE, base_of, folder_of
+from cloudbundle.format.names import as_folder
 from cloudbundle.frameworks import to_torch
 from cloudbundle.progress import Progress
 from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
@@ -153,9 +153,8 @@ def list_checkpoints(
 ) -> list[str]:
     """The path of each checkpoint in the folder, with step numbers in rising order."""
     env, path = resolve(folder, storage_options, env)
-    if base_of(path) == STATE and env.exists(path):
-        path = folder_of(path)
-    if found := list_folder(env, path.removesuffix("/") + "/"):
+    meant = folder_meant(env, path)
+    if (found := list_folder(env, meant)) or meant != as_folder(path):
         return found
     source = Search(env).at(path)  # an empty list would hide that this is no folder
     return [source.stored.path] if source else []

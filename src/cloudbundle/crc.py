@@ -6,19 +6,19 @@ from functools import lru_cache
 
 from crc32c import crc32c
 
-__all__ = ["MASK_DELTA", "combine", "crc32c", "mask", "unmask"]
+__all__ = ["combine", "crc32c", "mask", "unmask"]
 
-MASK_DELTA = 0xA282EAD8
+_MASK_DELTA = 0xA282EAD8
 _POLYNOMIAL = 0x82F63B78  # bit-reversed, so the top bit is the constant term
 _ONE = 1 << 31
 
 
 def mask(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + MASK_DELTA) & 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
 def unmask(masked: int) -> int:
-    rotated = (masked - MASK_DELTA) & 0xFFFFFFFF
+    rotated = (masked - _MASK_DELTA) & 0xFFFFFFFF
     return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
 
 

@@ -55,7 +55,7 @@ class CheckpointManager:
         env: Env | None = None,
     ) -> None:
         self._env, path = resolve(folder, storage_options, env)
-        self._folder = path.removesuffix("/") + "/"
+        self._folder = names.as_folder(path)
         if not isinstance(name, str) or not name or not name.isprintable() or {*name} & {*"/\\"}:
             raise InvalidArgumentError(
                 f"name is {name!r}. Give the start of a file name, such as 'ckpt'.", path=path

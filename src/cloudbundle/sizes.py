@@ -10,7 +10,8 @@ from typing import Any
 from cloudbundle.errors import InvalidArgumentError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-DEFAULT_BUDGET = "256MiB"
+DEFAULT_BYTES = 256 * MIB
+DEFAULT_BUDGET = f"{DEFAULT_BYTES // MIB}MiB"
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 

@@ -338,3 +338,11 @@ def test_delete_spares_a_data_set_that_is_named_like_v1_shards(tmp_path):
     records.write_bytes(bytes(range(100)))
     cb.delete(tmp_path / "train", missing_ok=True)
     assert records.exists()
+
+
+@pytest.mark.parametrize("ending", [".tmp" + "a" * 32, ".tempstate12", ".tmp-" + "0" * 16])
+def test_a_temp_file_is_not_listed_as_a_checkpoint(tmp_path, ending):
+    table = (golden.ROOT / "v1_single/model.ckpt").read_bytes()
+    for name in ("model.ckpt", "next.ckpt" + ending):
+        (tmp_path / name).write_bytes(table)
+    assert cb.list_checkpoints(tmp_path) == [(tmp_path / "model.ckpt").as_posix()]

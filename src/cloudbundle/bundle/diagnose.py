@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -52,17 +52,21 @@ class Diagnosis:
 
     def pin_files(self) -> None:
         """Make sure that the data files are there, long enough, and those of the index."""
+        self.check_sizes({shard: self._expected_size(shard) for shard in self.residents})
+        self._files.confirm(self._files.infos(self.residents))
 
-        def pin(shard: int) -> None:
+    def check_sizes(self, needed: Mapping[int, int]) -> None:
+        """Raise if one of these data files is missing, or has fewer bytes."""
+
+        def check(shard: int) -> None:
             with suppress(NotFoundError):
-                if self._files.info(shard).size >= self._expected_size(shard):
+                if self._files.info(shard).size >= needed[shard]:
                     return
             self._files.raise_if_replaced()
             if problem := self.file_problem(shard):
                 raise problem
 
-        run_all(pin, self.residents, self._files.env.settings.concurrency)
-        self._files.confirm(self._files.infos(self.residents))
+        run_all(check, needed, self._files.env.settings.concurrency)
 
     def file_problem(self, shard: int, probe: bool = True) -> CloudBundleError | None:
         """What presence and size show. With `probe`, some tensors are read to find the cause."""

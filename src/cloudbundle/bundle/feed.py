@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 
 from cloudbundle.bundle.blocks import read_blocks
 from cloudbundle.bundle.diagnose import Diagnosis
@@ -12,11 +11,9 @@ from cloudbundle.bundle.read_ahead import ReadAhead
 from cloudbundle.bundle.reading import Want, read
 from cloudbundle.bundle.source import Source
 from cloudbundle.dtypes import Array
-from cloudbundle.errors import NotFoundError
 from cloudbundle.format.entry import Entry
 from cloudbundle.region import blocks_of
 from cloudbundle.sizes import MIB
-from cloudbundle.threads import run_all
 
 _OVERHEAD = 512  # of an array that waits, and of its request
 
@@ -37,7 +34,7 @@ class Feed:
         """Its elements in C order. They count as checked only once all have been taken."""
         if name not in self._ready:
             entry = self._entries[name]
-            if entry.dtype.itemsize and size_of(self._source, name, entry) > self._window:
+            if entry.dtype.itemsize and self._source.nbytes(name, entry) > self._window:
                 return self._large(name, entry)
             wants = self._batch(self._positions[name])
             arrays = read(self._source, wants, "auto", self._budget)
@@ -49,7 +46,7 @@ class Feed:
         room = self._window
         for at in range(start, len(self._names)):
             name = self._names[at]
-            room -= size_of(self._source, name, self._entries[name]) + _OVERHEAD
+            room -= self._source.nbytes(name, self._entries[name]) + _OVERHEAD
             if wants and room < 0:
                 break
             wants.append((name, self._entries[name], None, None))
@@ -64,13 +61,6 @@ class Feed:
         largest = max(math.prod(box.shape) for box, _ in source.pieces(name, entry))
         for box in blocks_of(entry.shape, max(largest, self._window // entry.dtype.itemsize)):
             yield from read(source, [(name, entry, box.selection, None)], "auto", budget)
-
-
-def size_of(source: Source, name: str, entry: Entry) -> int:
-    """Of its values; for strings and variants, of their stored form."""
-    if entry.dtype.itemsize:
-        return math.prod(entry.shape) * entry.dtype.itemsize
-    return sum(piece.size for _, piece in source.pieces(name, entry))
 
 
 def in_stored_order(source: Source, entries: Mapping[str, Entry]) -> list[str]:
@@ -89,19 +79,9 @@ def check_present(source: Source, entries: Mapping[str, Entry]) -> None:
     """Refuse missing and short data files at once, before the index's sizes shape any buffer."""
     if source.stored.format != "v2":  # the others were checked when they were opened
         return
-    files = source.stored.files
     ends: dict[int, int] = {}
     for name, entry in entries.items():
         for _, piece in source.pieces(name, entry):
             if piece.size:
                 ends[piece.shard] = max(ends.get(piece.shard, 0), piece.offset + piece.size)
-
-    def check(shard: int) -> None:
-        with suppress(NotFoundError):
-            if files.info(shard).size >= ends[shard]:
-                return
-        files.raise_if_replaced()
-        if problem := Diagnosis(source).file_problem(shard):
-            raise problem
-
-    run_all(check, ends, files.env.settings.concurrency)
+    Diagnosis(source).check_sizes(ends)

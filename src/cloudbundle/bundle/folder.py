@@ -16,9 +16,15 @@ from cloudbundle.threads import run_all
 # Only its last bytes show that a lone file is a V1 checkpoint. These need not be looked at.
 _NOT_V1 = re.compile(
     r"(?is).*(?:\.(?:meta|pb|pbtxt|json|txt|md|py|csv|log|ya?ml|h5|png|jpe?g|npy|npz|pt|pth)"
-    r"|\.tfevents\..*|\.tempstate[0-9]*|\.(?:tmp|run|copy)-[0-9a-f]{16}.*|/checkpoint)"
+    r"|\.tfevents\..*|/checkpoint)"
 )
 _NO_HOST = ("s3://", "gs://", "memory://")
+
+
+def folder_meant(env: Env, path: str) -> str:
+    """With its final slash. A state file or a SavedModel's graph stands for its folder."""
+    stands_in = names.base_of(path) in (names.STATE, "saved_model.pb") and env.exists(path)
+    return names.folder_of(path) if stands_in else names.as_folder(path)
 
 
 def list_folder(env: Env, folder: str) -> list[str]:
@@ -41,13 +47,18 @@ def checkpoints_among(env: Env, files: Iterable[FileInfo]) -> list[str]:
             safetensors.append(file.path)
         elif shard := names.V1_SHARD.fullmatch(file.path):
             sharded.setdefault(shard["prefix"], file)
-        elif not names.DATA.fullmatch(file.path) and not _NOT_V1.fullmatch(file.path):
+        elif _may_be_v1(file.path):
             unsure.append((file, file.path))
     unsure += [(file, prefix) for prefix, file in sharded.items()]
     tables = run_all(partial(is_table, env), [f for f, _ in unsure], env.settings.concurrency)
     found.update(prefix for (_, prefix), table in zip(unsure, tables, strict=True) if table)
     found.update(path for path in safetensors if safetensors_index_of(path) not in safetensors)
     return sorted((path for path in found if names.base_of(path)), key=step_order)
+
+
+def _may_be_v1(path: str) -> bool:
+    temporary = names.TEMPORARY.search(names.base_of(path))
+    return not (temporary or names.DATA.fullmatch(path) or _NOT_V1.fullmatch(path))
 
 
 def safetensors_index_of(path: str) -> str | None:

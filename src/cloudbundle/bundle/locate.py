@@ -71,8 +71,8 @@ def is_there(env: Env, path: str) -> bool:
         if named or led_to or isinstance(error, UnsupportedError):
             return env.exists(culprit)
         return isinstance(error, CheckpointNotFoundError) or env.exists(culprit + names.META)
-    if source is None and search._denied:
-        raise search._denied
+    if source is None and search.denied:
+        raise search.denied
     return source is not None
 
 
@@ -86,10 +86,10 @@ class Search:
         self._confined = confined
         self._preferred_shard = preferred_shard
         # Without the right to list, a bucket refuses to say that a file is missing.
-        self._denied: AccessDeniedError | None = None
+        self.denied: AccessDeniedError | None = None
 
     def find(self, path: str) -> Source | None:
-        folder = path.removesuffix("/") + "/"
+        folder = names.as_folder(path)
         try:
             source = self.at(path)
         except CorruptError as error:  # a web server answers for a folder with a page
@@ -147,8 +147,8 @@ class Search:
         return None
 
     def failure(self, path: str) -> CloudBundleError:
-        if self._denied:
-            return self._denied
+        if self.denied:
+            return self.denied
         return CheckpointNotFoundError(why_not_found(self._env, path), path=path)
 
     def _named(self, path: str, follow: bool) -> Source | None:
@@ -166,7 +166,7 @@ class Search:
         except NotFoundError:
             return None
         except AccessDeniedError as error:
-            self._denied = self._denied or error
+            self.denied = self.denied or error
             if self._list(prefix + names.INDEX):
                 raise
             return None
@@ -238,7 +238,7 @@ class Search:
             return source
         present = checkpoints_among(self._env, self._list(folder))
         hint = f"Give one of those here: {some_of(map(names.base_of, present), 50)}."
-        raise self._denied or CheckpointNotFoundError(
+        raise self.denied or CheckpointNotFoundError(
             f"the state file names {recorded!r}, which is not there. "
             + (hint if present else "Copy that checkpoint's files into the folder."),
             path=path,
@@ -255,7 +255,7 @@ class Search:
         try:
             return self._env.stat(path)
         except AccessDeniedError as error:
-            self._denied = self._denied or error
+            self.denied = self.denied or error
         except NotFoundError:
             pass
         return None
@@ -264,7 +264,7 @@ class Search:
         try:
             return list(self._env.list(prefix))
         except AccessDeniedError as error:
-            self._denied = self._denied or error
+            self.denied = self.denied or error
         except (NotFoundError, UnsupportedError):
             pass
         return []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cloudbundle.bundle.folder import list_folder
+from cloudbundle.bundle.folder import folder_meant, list_folder
 from cloudbundle.engine.survey import peek_index, v1_files
 from cloudbundle.env.base import Env
 from cloudbundle.errors import CheckpointNotFoundError, InvalidArgumentError, some_of
@@ -59,8 +59,7 @@ def delete_checkpoint(env: Env, path: str) -> str:
     for prefix in prefixes:
         if delete_prefix(env, prefix):
             return prefix
-    is_state = names.base_of(path) in (names.STATE, "saved_model.pb") and env.exists(path)
-    folder = names.folder_of(path) if is_state else path.removesuffix("/") + "/"
+    folder = folder_meant(env, path)
     found = list_folder(env, folder)
     if len(found) > 1:
         raise InvalidArgumentError(

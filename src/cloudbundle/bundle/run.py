@@ -27,9 +27,9 @@ from cloudbundle.errors import (
     NotFoundError,
 )
 from cloudbundle.format.keys import to_key
+from cloudbundle.format.names import RUN_RECORD
 
 T = TypeVar("T")
-RECORD_PATTERN = r"\.run-[0-9a-f]{16}-(?:claim-[0-9]+|plan|receipt-[0-9]+-[0-9a-f]+)"
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Run:
 
     def records(self, files: Iterable[FileInfo]) -> list[str]:
         ours = (file.path for file in files if file.path.startswith(self._stem))
-        return [path for path in ours if re.fullmatch(RECORD_PATTERN, path[len(self._prefix) :])]
+        return [path for path in ours if re.fullmatch(RUN_RECORD, path[len(self._prefix) :])]
 
     def elect_attempts(self, attempts: list[str]) -> list[str]:
         """The first commit's choice stands, as it may have published some of those files."""

@@ -85,6 +85,12 @@ class Source(ABC):
         with naming(self.stored.path, name):
             return self._slices(name, entry)
 
+    def nbytes(self, name: str, entry: Entry) -> int:
+        """Of its values; for strings and variants, of their stored form."""
+        if entry.dtype.itemsize:
+            return math.prod(entry.shape) * entry.dtype.itemsize
+        return sum(piece.size for _, piece in self.pieces(name, entry))
+
     def layout(self, name: str, parent: Entry) -> Layout:
         """The pieces of a sliced tensor, checked for overlaps."""
         if name not in self._layouts:

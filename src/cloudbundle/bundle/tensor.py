@@ -71,8 +71,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """Of its values; for strings and variants, of their stored form."""
-        itemsize = self._entry.dtype.itemsize
-        return self.size * itemsize if itemsize else sum(piece.size for piece in self.slices)
+        return self._reads.source.nbytes(self.name, self._entry)
 
     @property
     def slices(self) -> tuple[StoredSlice, ...]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from cloudbundle.bundle.folder import folder_meant
 from cloudbundle.cli.common import storage_flag
 from cloudbundle.env import resolve
 from cloudbundle.errors import CheckpointNotFoundError, printable
-from cloudbundle.format import names
 from cloudbundle.ops.history import newest_complete
 
 
@@ -28,8 +28,7 @@ def command(folder: str, storage_options: dict[str, Any]) -> None:
       cloudbundle cp "$(cloudbundle latest ./run)" gs://bucket/best/
     """
     env, path = resolve(folder, storage_options)
-    is_state = names.base_of(path) == names.STATE and env.exists(path)
-    path = names.folder_of(path) if is_state else path.removesuffix("/") + "/"
+    path = folder_meant(env, path)
     name = newest_complete(env, path)
     if name is None:
         raise CheckpointNotFoundError(

@@ -120,14 +120,14 @@ class LocalEnv(Env):
 
     def reopen(self, handle: str) -> Upload:
         with suppress(ValueError, TypeError):
-            temp, part_size, durable, finished = json.loads(handle)
+            temp, part_size, durable = json.loads(handle)
             # Handles are read from stored records, which must not lead us to delete other files.
             if re.search(TEMP_PATTERN + r"\Z", temp):
-                return LocalUpload(self, temp, part_size, durable, finished)
+                return LocalUpload(self, temp, part_size, durable)
         raise InvalidArgumentError("this is not the handle of an upload to local disk.")
 
     def stage_copy(self, source: FileInfo, path: str, *, durable: bool = True) -> Upload:
-        upload = LocalUpload(self, make_room(path, durable), 0, durable, finished=True)
+        upload = LocalUpload(self, make_room(path, durable), 0, durable)
         try:
             if not link(os.path.realpath(source.path), upload.temp):
                 raise UnsupportedError("a hard link cannot be made here.", path=path)

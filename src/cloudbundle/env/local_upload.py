@@ -24,14 +24,11 @@ BINARY = getattr(os, "O_BINARY", 0)
 
 
 class LocalUpload(Upload):
-    def __init__(
-        self, env: Env, temp: str, part_size: int, durable: bool, finished: bool = False
-    ) -> None:
+    def __init__(self, env: Env, temp: str, part_size: int, durable: bool) -> None:
         self.part_size = part_size
         self.temp = temp
         self._env = env
         self._durable = durable
-        self._finished = finished
         self._descriptor: int | None = None
         self._mutex = threading.Lock()
 
@@ -61,7 +58,6 @@ class LocalUpload(Upload):
             if self._durable:
                 os.fsync(descriptor)
             self._close()
-        self._finished = True
 
     def publish(self, path: str, *, replace: bool = False) -> None:
         with translated(path):
@@ -92,7 +88,7 @@ class LocalUpload(Upload):
         self._env.delete(self.temp)
 
     def handle(self) -> str:
-        return json.dumps([self.temp, self.part_size, self._durable, self._finished])
+        return json.dumps([self.temp, self.part_size, self._durable])
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -33,7 +33,7 @@ from cloudbundle.filesystem.download import Download
 from cloudbundle.filesystem.paths import SUFFIX, name_of, path_of
 from cloudbundle.format.entry import Entry
 from cloudbundle.format.keys import to_key, to_name
-from cloudbundle.sizes import DEFAULT_BUDGET, MIB, parse_size
+from cloudbundle.sizes import DEFAULT_BYTES, MIB
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class BundleFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if target_protocol not in (None, "file", "local") and "://" not in str(fo):
             fo = f"{target_protocol}://{fo}"
         self._source = locate(*resolve(fo, target_options, env))
-        self._reads = ReadAhead(self._source, check_verify(verify), parse_size(DEFAULT_BUDGET, ""))
+        self._reads = ReadAhead(self._source, check_verify(verify), DEFAULT_BYTES)
         self._sizes: dict[str, int] = {}
 
     @classmethod

@@ -13,6 +13,17 @@ MEMBER = re.compile(r"(?s)(?P<prefix>.+)\.(?:index|meta|data-[0-9?*]+-of-[0-9?*]
 V1_SHARD = re.compile(r"(?s)(?P<prefix>.+)(?<!\.data)-(?P<shard>[0-9]{5})-of-(?P<count>[0-9]{5})")
 V1_PATTERN = re.compile(r"(?s)(?P<prefix>.+?)-(?:(?:\?{5}|\*)-of-(?P<count>[0-9]{5}|\?{5}|\*)|\*)")
 
+# Endings of what an unfinished job leaves behind, as pieces of regular expressions.
+RUN_RECORD = r"\.run-[0-9a-f]{16}-(?:claim-[0-9]+|plan|receipt-[0-9]+-[0-9a-f]+)"
+COPY_NOTE = r"\.copy-[0-9a-f]{16}"
+TF_ATOMIC_WRITE, TF_DATA_WRITE = r"\.tmp[0-9a-f]{32}", r"\.tempstate[0-9]+"
+TF_SHARDED_SAVE = r"_temp(?:_[0-9a-f]{32})?/"
+# Whatever looks like one is never read or copied. Deleting it takes an exact match of the above.
+TEMPORARY = re.compile(
+    rf"\.(?:tmp|run)-[0-9a-f]{{16}}|{COPY_NOTE}|(?:{TF_ATOMIC_WRITE}|{TF_DATA_WRITE})\Z"
+    rf"|{TF_SHARDED_SAVE}part-[0-9]{{5}}[^/]*\Z"
+)
+
 
 def data_path(prefix: str, shard: int, count: int) -> str:
     return f"{prefix}.data-{shard:05d}-of-{count:05d}"
@@ -31,6 +42,10 @@ def v1_path(prefix: str, shard: int, count: int) -> str:
 def folder_of(path: str) -> str:
     """With its final slash."""
     return path[: path.rfind("/") + 1]
+
+
+def as_folder(path: str) -> str:
+    return path.removesuffix("/") + "/"
 
 
 def is_root(path: str) -> bool:

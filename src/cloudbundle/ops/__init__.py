@@ -1,1 +1,1 @@
-"""Whole-checkpoint jobs. Each has a command of the same name, and returns a report."""
+"""The whole-checkpoint jobs behind the commands, and the steps that only they need."""

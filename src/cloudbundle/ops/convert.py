@@ -14,7 +14,7 @@ import numpy as np
 
 from cloudbundle.bundle.export import BundleExport, ExportOptions, Values
 from cloudbundle.bundle.export_safetensors import SafetensorsExport
-from cloudbundle.bundle.feed import Feed, check_present, in_stored_order, size_of
+from cloudbundle.bundle.feed import Feed, check_present, in_stored_order
 from cloudbundle.bundle.garbled import again_if_garbled
 from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.reading import read
@@ -32,7 +32,7 @@ from cloudbundle.ops.cast import Cast
 from cloudbundle.ops.sides import resolve_side
 from cloudbundle.plan.convert import Patterns, Plan, Renames, Rules, plan_conversion
 from cloudbundle.progress import Meter, Progress
-from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
+from cloudbundle.sizes import DEFAULT_BUDGET, DEFAULT_BYTES, parse_size
 
 _log = logging.getLogger(__name__)
 _OTHER_FORMAT = re.compile(r"(?i)\.(?:npz|npy|h5|hdf5|keras|pt|pth|pkl|onnx|gguf|pb|safetensor)\Z")
@@ -152,7 +152,7 @@ def convert(
 
 def read_graph(source: Source) -> Graph:
     name, entry = source.lookup(GRAPH_KEY)
-    (array,) = read(source, [(name, entry, None, None)], "auto", parse_size(DEFAULT_BUDGET, ""))
+    (array,) = read(source, [(name, entry, None, None)], "auto", DEFAULT_BYTES)
     with naming(source.stored.path):
         return Graph(array.item(), source.tensors())
 
@@ -205,7 +205,7 @@ def _values(
         dtype, shape = dtype_of(name), entries[name].shape
         with naming(source.stored.path, name):
             dtype.numpy  # noqa: B018 (an unknown type raises here, before anything is written)
-        size = math.prod(shape) * dtype.itemsize or size_of(source, name, entries[name])
+        size = math.prod(shape) * dtype.itemsize or source.nbytes(name, entries[name])
         values[plan.names[name]] = Value(dtype, shape, size, partial(blocks, name))
     return values | replaced
 

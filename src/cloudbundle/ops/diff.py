@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Real
 from typing import Literal
 
-from cloudbundle.bundle.feed import Feed, in_stored_order, size_of
+from cloudbundle.bundle.feed import Feed, in_stored_order
 from cloudbundle.bundle.garbled import again_if_garbled
 from cloudbundle.bundle.locate import locate
 from cloudbundle.bundle.source import Source
@@ -160,7 +160,7 @@ def _compare_values(
     share = max(budget // 3, 1)  # a side's last block may still be in use as its next one comes
     first = Feed(one, {name: old[name] for name in order}, share)
     second = Feed(two, {name: new[name] for name in order}, share)
-    sizes = {name: size_of(one, name, old[name]) for name in order}
+    sizes = {name: one.nbytes(name, old[name]) for name in order}
     metered = partial(_metered, Meter(progress, sum(sizes.values())))
 
     def tally(name: str) -> Tally:

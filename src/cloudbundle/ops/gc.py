@@ -64,7 +64,7 @@ def gc(
     """
     age = parse_age(older_than)
     env, path = resolve(folder, storage_options, env)
-    path = path.removesuffix("/") + "/"
+    path = names.as_folder(path)
     owners = Scan(env, path, age).owners()
     if not owners:
         _check_is_folder(env, path)

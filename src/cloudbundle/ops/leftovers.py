@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from cloudbundle.bundle.folder import read_state
-from cloudbundle.bundle.run import RECORD_PATTERN
 from cloudbundle.engine.survey import peek_index, read_index
 from cloudbundle.env.base import TEMP_PATTERN, Env, FileInfo, UnfinishedUpload
 from cloudbundle.errors import (
@@ -30,16 +29,16 @@ ORPHAN, UNINDEXED, TEMP = "orphaned data", "data without index", "temp file"
 RECORD, JOURNAL, UPLOAD = "run record", "copy journal", "unfinished upload"
 
 _DATA = r"\.data-[0-9]{5,10}-of-[0-9]{5,10}"
-_MEMBER = rf"{_DATA}|\.index|{RECORD_PATTERN}"
-_TF_PART = rf"part-[0-9]{{5}}-of-[0-9]{{5}}(?:\.index|{_DATA})(?:\.tempstate[0-9]+)?"
+_MEMBER = rf"{_DATA}|\.index|{names.RUN_RECORD}"
+_TF_PART = rf"part-[0-9]{{5}}-of-[0-9]{{5}}(?:\.index|{_DATA})(?:{names.TF_DATA_WRITE})?"
 # The first that fits counts. Group 1 is the owner: the prefix, or TensorFlow's temp folder.
 _KINDS = [
     (kind, re.compile(pattern, re.DOTALL))
     for kind, pattern in (
-        (TEMP, rf"(.+_temp(?:_[0-9a-f]{{32}})?/){_TF_PART}"),
-        (TEMP, rf"(.+?)(?:{_MEMBER})?(?:(?:{TEMP_PATTERN})+|\.tempstate[0-9]+)"),
-        (TEMP, r"(.+(?:/checkpoint|(?=\.meta)))(?:\.meta)?\.tmp[0-9a-f]{32}"),
-        (RECORD, rf"(.+){RECORD_PATTERN}"),
+        (TEMP, rf"(.+{names.TF_SHARDED_SAVE}){_TF_PART}"),
+        (TEMP, rf"(.+?)(?:{_MEMBER})?(?:(?:{TEMP_PATTERN})+|{names.TF_DATA_WRITE})"),
+        (TEMP, rf"(.+(?:/checkpoint|(?=\.meta)))(?:\.meta)?{names.TF_ATOMIC_WRITE}"),
+        (RECORD, rf"(.+){names.RUN_RECORD}"),
         (ORPHAN, rf"(.+){_DATA}"),
     )
 ]

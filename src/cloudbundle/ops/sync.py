@@ -23,8 +23,8 @@ from cloudbundle.format import names
 from cloudbundle.ops.copy import CopyReport
 from cloudbundle.ops.copying.compare import real_path, same_place
 from cloudbundle.ops.copying.stage import Job
-from cloudbundle.ops.copying.sync_round import Mirror
 from cloudbundle.ops.sides import resolve_side
+from cloudbundle.ops.syncing.round import Mirror
 from cloudbundle.progress import Meter, Progress
 from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
 from cloudbundle.threads import POLL_SECONDS, sleep
@@ -86,7 +86,7 @@ def sync(
         raise InvalidArgumentError(f"interval is {interval!r}. Give a positive number of seconds.")
     origin, source = resolve_side(source, storage_options, source_options, env, source_env)
     env, target = resolve_side(target, storage_options, target_options, env, target_env)
-    source, target = source.removesuffix("/") + "/", target.removesuffix("/") + "/"
+    source, target = names.as_folder(source), names.as_folder(target)
     _refuse_nesting(origin, source, env, target, probe=not dry_run)
     job = Job(env, budget, Meter(), overwrite, durable, dry_run, verify)
     mirror = Mirror(job, origin, source, target, latest)

@@ -14,10 +14,10 @@ from cloudbundle.bundle.source import Source
 from cloudbundle.bundle.versions import versions_of
 from cloudbundle.env.base import ABSENT, Env
 from cloudbundle.errors import ChangedError, NotFoundError
-from cloudbundle.format.names import STATE
-from cloudbundle.sizes import DEFAULT_BUDGET, parse_size
+from cloudbundle.format.names import STATE, as_folder
+from cloudbundle.sizes import DEFAULT_BYTES
 from cloudbundle.threads import run_all
-from cloudbundle.train.opening import as_folder, open_source, version_if_visible
+from cloudbundle.train.opening import open_source, version_if_visible
 
 _T = TypeVar("_T")
 
@@ -72,7 +72,7 @@ class Cache:
 
 
 def reads_of(source: Source) -> ReadAhead:
-    return ReadAhead(source, "auto", parse_size(DEFAULT_BUDGET, "memory_budget"))
+    return ReadAhead(source, "auto", DEFAULT_BYTES)
 
 
 recent = Cache()

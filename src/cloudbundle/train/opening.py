@@ -13,7 +13,7 @@ from cloudbundle.bundle.locate import Search
 from cloudbundle.bundle.source import Source
 from cloudbundle.env.base import ABSENT, Env
 from cloudbundle.env.resolve import Options, PathLike, resolve
-from cloudbundle.format.names import STATE
+from cloudbundle.format.names import STATE, as_folder
 from cloudbundle.train import errors
 
 Path: TypeAlias = PathLike | bytes
@@ -42,10 +42,6 @@ def place_of(path: Path, storage_options: Options, env: Env | None) -> tuple[Env
     if storage_options is None and env is None and _URL.match(text):
         storage_options = url_options
     return resolve(text, storage_options, env)
-
-
-def as_folder(path: str) -> str:
-    return path.removesuffix("/") + "/"
 
 
 def version_if_visible(env: Env, path: str) -> str:

@@ -19,7 +19,6 @@ from cloudbundle.format.state import MAX_SIZE, EmptyStateError, State, parse_sta
 from cloudbundle.train import errors
 from cloudbundle.train.opening import (
     Path,
-    as_folder,
     is_folder,
     place_of,
     text_of,
@@ -63,7 +62,7 @@ def latest_checkpoint(
     given = text_of(checkpoint_dir)
     with errors._translated():
         env, path = place_of(given or ".", storage_options, env)
-        state, folder = _read_state(env, path, latest_filename), as_folder(path)
+        state, folder = _read_state(env, path, latest_filename), names.as_folder(path)
         if state is None:
             return None
         inside, outside = state_candidates(folder, state.latest)
@@ -122,7 +121,7 @@ def checkpoints_iterator(
 def _read_state(env: Env, folder: str, filename: str | None) -> State | None:
     """Unlike TensorFlow, a store's failure is raised: None would restart training from nothing."""
     filename = names.STATE if filename is None else filename
-    path = env.normalize(_join(as_folder(folder), filename))
+    path = env.normalize(_join(names.as_folder(folder), filename))
     try:
         return parse_state(env.read(path, limit=MAX_SIZE)[0])
     except ours.NotFoundError:
@@ -137,7 +136,7 @@ def _read_state(env: Env, folder: str, filename: str | None) -> State | None:
 def _join(folder: str, path: str) -> str:
     if "://" in path or os.path.isabs(path):
         return path
-    return as_folder(folder) + path if "://" in folder else os.path.join(folder, path)
+    return names.as_folder(folder) + path if "://" in folder else os.path.join(folder, path)
 
 
 def _holds_checkpoint(env: Env, prefix: str) -> bool:
@@ -150,8 +149,8 @@ def _holds_checkpoint(env: Env, prefix: str) -> bool:
             return True
     except (ours.CorruptError, ours.NotFoundError):
         return True
-    if search._denied:
-        raise search._denied
+    if search.denied:
+        raise search.denied
     return False
 
 

@@ -1,1 +1,1 @@
-"""The steps of `copy` and `sync`."""
+"""The steps of `copy`."""

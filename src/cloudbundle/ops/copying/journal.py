@@ -38,7 +38,7 @@ def keeps_parts(path: str) -> bool:
 
 
 def notes_among(prefix: str, paths: Iterable[str]) -> list[str]:
-    return list(filter(re.compile(re.escape(prefix) + r"\.copy-[0-9a-f]{16}").fullmatch, paths))
+    return list(filter(re.compile(re.escape(prefix) + names.COPY_NOTE).fullmatch, paths))
 
 
 class Journal:

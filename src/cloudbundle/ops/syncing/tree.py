@@ -23,11 +23,6 @@ from cloudbundle.format.state import State
 from cloudbundle.sizes import MIB
 from cloudbundle.threads import run_all
 
-# Our own staging names, then TensorFlow's: of an atomic write, a data file and a sharded save.
-_TEMPORARY = re.compile(
-    r"\.(?:tmp|run|copy)-[0-9a-f]{16}|\.tmp[0-9a-f]{32}$|\.tempstate[0-9]*$"
-    r"|_temp(?:_[0-9a-f]{32})?/part-[0-9]{5}[^/]*$"
-)
 _UNSAFE_PART = re.compile(r"\.{0,2}" + (r"|.*[\\:].*|[. ]+" if os.name == "nt" else ""))
 
 
@@ -97,7 +92,7 @@ class Scanner:
                     "this name could lead out of the target folder, so it was left. Rename it.",
                     path=file.path,
                 )
-            elif not _TEMPORARY.search(name):
+            elif not names.TEMPORARY.search(name):
                 files.append(file)
         rest = self._take_v1(tree, self._take_bundles(tree, files))
         for file in rest:

@@ -24,8 +24,8 @@ from cloudbundle.ops.copy import CopyReport, copy_checkpoint, look_at_both
 from cloudbundle.ops.copying.compare import real_path, same_bytes, starts_with
 from cloudbundle.ops.copying.plain import copy_file
 from cloudbundle.ops.copying.stage import Item, Job
-from cloudbundle.ops.copying.sync_state import refuse_rewind
-from cloudbundle.ops.copying.sync_tree import Scanner, Tree
+from cloudbundle.ops.syncing.state import refuse_rewind
+from cloudbundle.ops.syncing.tree import Scanner, Tree
 from cloudbundle.progress import Meter, Progress
 from cloudbundle.sizes import MIB
 from cloudbundle.threads import run_all

@@ -1,0 +1,1 @@
+"""The steps of `sync`, which copies each checkpoint through `ops.copy`."""
