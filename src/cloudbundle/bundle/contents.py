@@ -78,10 +78,13 @@ class Contents:
             if value.place and slice_key(key, _extents(value)) in self._entries:
                 raise MismatchError("a slice is a duplicate, so it would overlap. Add it once.")
 
+    def next_file(self) -> None:
+        self._shard, self._offset = self._shard + 1, 0
+        self._uploader.begin(self._open_file(self._shard))
+
     def add(self, key: bytes, value: Value) -> None:
         if self._splitter and self._splitter.starts_file(value.size):
-            self._shard, self._offset = self._shard + 1, 0
-            self._uploader.begin(self._open_file(self._shard))
+            self.next_file()
         if value.place:
             self._entries.setdefault(key, Entry(value.dtype, value.place[1], self._shard))
             self._slices.setdefault(key, []).append(_extents(value))

@@ -9,7 +9,6 @@ from itertools import pairwise
 from cloudbundle.bundle.contents import Contents, Splitter
 from cloudbundle.bundle.values import Value
 from cloudbundle.engine.commit import Target
-from cloudbundle.engine.tidy import discard
 from cloudbundle.engine.upload import Uploader
 from cloudbundle.env.base import Env, Upload
 from cloudbundle.errors import naming
@@ -60,37 +59,33 @@ class BundleExport:
         self._target.claim.count(len(self.files))  # refuses too many
 
     def write(self, metadata: Mapping[str, str], meter: Meter) -> None:
-        entries: dict[bytes, Entry] = {}
-        uploads: list[Upload] = []
-        try:
-            for shard, values in enumerate(self.files):
-                path = self._target.data_path(shard, len(self.files))
-                size, durable = sum(v.size for v in values.values()), self._options.durable
-                uploads.append(self._target.env.open_write(path, size_hint=size, durable=durable))
-                written = self._fill(uploads[-1], values, meter)
-                entries.update((key, entry._replace(shard=shard)) for key, entry in written.items())
-            if metadata and entries:
-                entries[min(entries)] = with_metadata(entries[min(entries)], metadata)
-            self._target.commit(uploads, lambda count: build_index(Header(count), entries))
-        finally:
-            discard(self._target.env, uploads)
-
-    def _fill(self, upload: Upload, values: Values, meter: Meter) -> dict[bytes, Entry]:
         uploader = Uploader(self._target.env, self._options.budget, meter)
         try:
-            contents = Contents(
-                uploader,
-                lambda _: upload,
-                alignment=1,
-                max_shard_size=None,
-                chunk_checksums=self._options.chunk_checksums,
-                budget=self._options.budget,
-            )
-            for name, value in values.items():
-                with naming(self.path):
-                    contents.add(to_key(name), value)
-            entries = contents.finish()
-            uploader.finish()
-            return entries
+            with naming(self.path):
+                entries = self._fill(uploader)
+                if metadata and entries:
+                    entries[min(entries)] = with_metadata(entries[min(entries)], metadata)
+                self._target.commit(uploader.finish(), lambda n: build_index(Header(n), entries))
         finally:
-            uploader.stop()
+            uploader.abort()
+
+    def _fill(self, uploader: Uploader) -> dict[bytes, Entry]:
+        contents = Contents(
+            uploader,
+            self._open_file,
+            alignment=1,
+            max_shard_size=None,
+            chunk_checksums=self._options.chunk_checksums,
+            budget=self._options.budget,
+        )
+        for shard, values in enumerate(self.files):
+            if shard:
+                contents.next_file()
+            for name, value in values.items():
+                contents.add(to_key(name), value)
+        return contents.finish()
+
+    def _open_file(self, shard: int) -> Upload:
+        path = self._target.data_path(shard, len(self.files))
+        size = sum(value.size for value in self.files[shard].values())
+        return self._target.env.open_write(path, size_hint=size, durable=self._options.durable)
