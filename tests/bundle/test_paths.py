@@ -346,3 +346,9 @@ def test_a_temp_file_is_not_listed_as_a_checkpoint(tmp_path, ending):
     for name in ("model.ckpt", "next.ckpt" + ending):
         (tmp_path / name).write_bytes(table)
     assert cb.list_checkpoints(tmp_path) == [(tmp_path / "model.ckpt").as_posix()]
+
+
+def test_the_dot_at_which_completion_stops(tmp_path):
+    cb.save(tmp_path / "ckpt-900", {"w": 1})
+    assert cb.load(f"{tmp_path}/ckpt-900.") == {"w": 1}
+    assert not cb.exists(f"{tmp_path}/ckpt-900..")

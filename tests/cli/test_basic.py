@@ -213,3 +213,9 @@ def test_long_work_shows_a_bar_on_a_terminal(make_store, words):
     assert done.returncode == 0, drawn
     assert b"100%" in drawn
     assert b"%" not in done.stdout
+
+
+def test_no_summary_of_a_command_is_cut_short():
+    output = CliRunner().invoke(main, ["--help"], terminal_width=78).output
+    assert "..." not in output.partition("Commands:")[2].partition("\n\n")[0]
+    assert "Commands:" in output

@@ -103,7 +103,11 @@ class Search:
         if path.endswith("/"):
             is_folder = names.is_root(path) or self._is_folder(path)
             return None if is_folder else self.at(path.rstrip("/"))
-        return self._named(path, follow=True)
+        source = self._named(path, follow=True)
+        # A shell's completion stops at the dot that the index and the data files share.
+        if not source and path.endswith(".") and not path.endswith(("/.", "..")):
+            return self._bundle(path[:-1])
+        return source
 
     def prefix(self, path: str) -> Source | None:
         """Only the checkpoint with exactly this name."""

@@ -63,7 +63,7 @@ storage_flag = options_flag(
     "-o",
     "--option",
     "storage_options",
-    help="A storage option, such as anon=true, endpoint_url=URL or deadline=30.",
+    help="A storage option, such as anon=true (S3), token=anon (GCS) or deadline=30.",
 )
 source_flag = options_flag(
     "--source-option", "source_options", help="A storage option for the source alone."

@@ -26,7 +26,7 @@ def _to_rules(
     return [(match[1], match[2]) for match in matches if match]
 
 
-@click.command("convert")
+@click.command("convert", short_help="Write a checkpoint anew, as a V2 bundle or as safetensors.")
 @click.argument("source")
 @click.argument("target")
 @click.option("--include", multiple=True, metavar="PATTERN", help="Keep only names like 'enc/*'.")

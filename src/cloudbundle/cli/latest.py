@@ -13,7 +13,7 @@ from cloudbundle.errors import CheckpointNotFoundError, printable
 from cloudbundle.ops.history import newest_complete
 
 
-@click.command("latest")
+@click.command("latest", short_help="Print the path of a folder's newest complete checkpoint.")
 @click.argument("folder")
 @storage_flag
 def command(folder: str, storage_options: dict[str, Any]) -> None:
