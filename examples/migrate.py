@@ -30,7 +30,7 @@ def main(folder: Path, s3: moto_fixtures.Server, gcs: moto_fixtures.Server) -> N
 
     sides = {"source_options": s3.storage_options, "target_options": gcs.storage_options}
     moved = cb.copy(f"{run}/ckpt-200", archive, move=True, **sides)
-    print(f"Moved {moved.size:,} bytes to {moved.target}; verified: {moved.verified}")
+    print(f"Moved {moved.nbytes:,} bytes to {moved.target}; verified: {moved.verified}")
     assert cb.load(archive, storage_options=gcs.storage_options)["step"] == 200
     assert not cb.exists(f"{run}/ckpt-200", storage_options=s3.storage_options)
 
