@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import ml_dtypes
 import pytest
 
 from .records import Record, digest, read_records
@@ -14,7 +15,9 @@ ROOT = Path(__file__).resolve().parents[1] / "golden" / "tensorflow"
 
 @functools.cache
 def records():
-    return read_records(ROOT)
+    """Without the one whose types an old ml_dtypes lacks."""
+    has_narrow_types = hasattr(ml_dtypes, "float4_e2m1fn")
+    return [each for each in read_records(ROOT) if has_narrow_types or "narrow" not in each.traits]
 
 
 def record(path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
@@ -16,6 +17,9 @@ from cloudbundle.errors import UnsupportedError
 from cloudbundle.threads import POLL_SECONDS, check_cancelled
 
 T = TypeVar("T")
+
+if hasattr(os, "register_at_fork"):  # older fsspec would give a child a loop that no thread runs
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 class Stalled(Exception):
