@@ -7,7 +7,7 @@ from pathlib import Path
 
 import moto_fixtures
 from benchmarks.harness import Worker, whole_process
-from benchmarks.report import megabytes, print_table, seconds
+from benchmarks.report import megabytes, print_table
 
 TITLE = "Memory for 4 GB with a 2 GB tensor"
 _BUDGET = 256 << 20
@@ -17,9 +17,9 @@ _SIZE = 4e9
 def measure(settings):
     program, lines = Path(sys.executable).with_name("cloudbundle"), []
 
-    def note(work, figures, used, allowed):
+    def note(work, used, allowed):
         missed = " (missed)" * (used > allowed)
-        lines.append([work, seconds(figures), megabytes(used), megabytes(allowed) + missed])
+        lines.append([work, megabytes(used), megabytes(allowed) + missed])
 
     with (
         moto_fixtures.minio_server() as server,
@@ -30,14 +30,12 @@ def measure(settings):
         ours = partial(worker, workload="large", options=server.storage_options)
         saved = ours("ours.save", path=f"{bucket}/ckpt")
         added = saved["rss_peak"] - saved["rss_before"]
-        note("`save` to S3, beyond the arrays", saved, added, _BUDGET + 200e6)
+        note("`save` to S3, beyond the arrays", added, _BUDGET + 200e6)
         with Worker() as fresh:
             loaded = fresh(
                 "ours.load", "large", path=f"{bucket}/ckpt", options=server.storage_options
             )
-        note(
-            "`load` from S3, beyond the arrays", loaded, loaded["rss_peak"] - _SIZE, _BUDGET + 200e6
-        )
+        note("`load` from S3, beyond the arrays", loaded["rss_peak"] - _SIZE, _BUDGET + 200e6)
         for work, command, source, target, dtype in (
             ("`cp`, S3 to disk", "cp", f"{bucket}/ckpt", f"{disk}/ckpt", None),
             ("`cp`, disk to S3", "cp", f"{disk}/ckpt", f"{bucket}/copy", None),
@@ -59,6 +57,6 @@ def measure(settings):
             flags = ["-o", f"endpoint_url={server.endpoint}", *(["--cast", dtype] if dtype else [])]
             figures = whole_process(program, command, *flags, source, target)
             ours("ours.check", path=target, dtype=dtype)
-            note(work, figures, figures["rss_peak"], _BUDGET + 250e6)
-    print_table(TITLE, ["Work", "Time", "Peak RSS", "Limit"], lines)
+            note(work, figures["rss_peak"], _BUDGET + 250e6)
+    print_table(TITLE, ["Work", "Peak RSS", "Limit"], lines)
     return []

@@ -158,3 +158,15 @@ def test_v1_shards_outlive_a_missing_one(tmp_path, lost):
         with pytest.raises(cb.NotFoundError, match=name):
             ckpt["table"].read()
         assert name in str(cb.verify(tmp_path / given).problems[0])
+
+
+def test_rows_take_three_requests_and_a_long_listing_one(cloud_store):
+    table = np.ones((3000, 768), "f4")
+    tensors = {"table": table} | {f"layer_{n:06}/kernel": np.int8(1) for n in range(20_000)}
+    cb.save(cloud_store.url("ckpt"), tensors, storage_options=cloud_store.options)
+    front = cloud_store.proxied()
+    ckpt = cb.open(front.url("ckpt"), storage_options=front.options)
+    assert len([tensor.shape for tensor in ckpt.values()]) == len(tensors)
+    assert len(front.proxy.requests) == 1
+    assert_same(ckpt["table"][1000:1100], table[1000:1100])
+    assert len(front.proxy.requests) <= 3
