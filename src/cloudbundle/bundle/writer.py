@@ -213,13 +213,14 @@ class _PlannedWriter(BundleWriter):
 
 
 def write_bundle(env: Env, prefix: str, prepared: Prepared, **options: Any) -> None:
-    """The options are those of BundleWriter."""
+    """The options are those of BundleWriter. A lazy tensor may be streamed from a store."""
+    # Through a closure, the traceback of a failure would keep the values alive.
+    again_if_garbled(partial(_write_once, prefix, prepared, env=env, **options))
 
-    def attempt() -> None:
-        with _PlannedWriter(prefix, prepared, env=env, **options) as writer:
-            writer._add_all(prepared)
 
-    again_if_garbled(attempt)  # a lazy tensor may be streamed from a store
+def _write_once(prefix: str, prepared: Prepared, **options: Any) -> None:
+    with _PlannedWriter(prefix, prepared, **options) as writer:
+        writer._add_all(prepared)
 
 
 def prepare_all(tensors: Mapping[str, Any], path: str) -> Prepared:

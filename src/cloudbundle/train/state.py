@@ -66,10 +66,11 @@ def latest_checkpoint(
         if state is None:
             return None
         inside, outside = state_candidates(folder, state.latest)
+        as_recorded = outside, state.latest, folder + state.latest.removeprefix("./")
         for candidate in [*inside, *([outside] if outside else [])]:
             if _holds_checkpoint(env, env.normalize(candidate)):
-                as_recorded = candidate in (outside, folder + state.latest.removeprefix("./"))
-                return _join(given, state.latest if as_recorded else candidate[len(folder) :])
+                found = state.latest if candidate in as_recorded else candidate[len(folder) :]
+                return _join(given, found)
     _log.warning("The state file in %r names %r, which is not there.", folder, state.latest)
     return None
 
