@@ -69,10 +69,8 @@ def save_parts(trial, path, options):
 
 def check(trial, path, options=None, dtype=None):
     """That what was written holds the workload."""
-    with cb.open(path, storage_options=options) as checkpoint:
-        assert set(checkpoint) == set(trial.tensors)
-        for name, array in trial.tensors.items():
-            assert np.array_equal(checkpoint[name].read(), np.asarray(array, dtype)), name
+    expected = {name: np.asarray(array, dtype) for name, array in trial.tensors.items()}
+    trial.check(cb.load(path, storage_options=options), expected)
 
 
 def delete(trial, path, options=None):

@@ -19,7 +19,7 @@ from cloudbundle.threads import run_all
 
 def fetch(files: DataFiles, spans: Sequence[Span], budget: int, meter: Meter) -> list[Span]:
     """Fill every target, and return the spans whose bytes do not match their CRC."""
-    limit, workers = _pace(files.env, sum([span.size for span in spans]), budget)
+    limit, workers = _pace(files.env, spans, budget)
     requests = plan_requests(spans, limit)
     crcs = run_all(partial(_run, files, meter), requests, workers)
     bad = list(_mismatches(requests, crcs))
@@ -38,8 +38,11 @@ def fetch(files: DataFiles, spans: Sequence[Span], budget: int, meter: Meter) ->
     return [span for span, _ in bad]
 
 
-def _pace(env: Env, total: int, budget: int) -> tuple[int, int]:
+def _pace(env: Env, spans: Sequence[Span], budget: int) -> tuple[int, int]:
     """A request size that keeps every connection busy, and how many requests the budget holds."""
+    total = sum([span.size for span in spans])
+    if total > budget and all(isinstance(span.target, np.ndarray) for span in spans):
+        budget = total  # nothing is buffered
     share = max(min(total, budget) // env.settings.concurrency, MIB)
     limit = min(env.settings.request_size, share, budget)
     return limit, min(env.settings.concurrency, budget // limit)

@@ -35,8 +35,8 @@ class Settings:
     """Seconds for which one request may go on failing or stalling before we give up."""
     concurrency: int = 32
     """Requests in flight at once."""
-    request_size: int = 8 * MIB
-    """The most bytes that one read asks for, and the usual size of an uploaded part."""
+    request_size: int = 16 * MIB
+    """The most bytes that one read asks for. A part for a bucket is usually half of it."""
 
     def take(self, options: dict[str, Any]) -> Settings:
         """These settings, changed by the keys of `options` that name one. Those are removed."""

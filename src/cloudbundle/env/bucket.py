@@ -151,9 +151,9 @@ class BucketEnv(RemoteEnv[C]):
             return None
 
     def part_size(self, size_hint: int, smallest: int) -> int:
-        """Small enough to keep every connection busy."""
-        share = -(-size_hint // self.settings.concurrency) or self.settings.request_size
-        return max(smallest, min(share, self.settings.request_size))
+        """Small enough to keep every connection busy, though each part counts in the budget."""
+        usual = self.settings.request_size // 2
+        return max(smallest, min(-(-size_hint // self.settings.concurrency) or usual, usual))
 
     @abstractmethod
     def inspect(self, request: Request) -> tuple[FileInfo, str]:

@@ -13,6 +13,7 @@ from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cloudbundle import dtypes
 from cloudbundle.crc import mask, unmask
@@ -172,16 +173,26 @@ def decode_entries(rows: Rows, first: int, num_shards: int) -> list[Entry]:
     masked = byte(position[:, None] + np.arange(1, 5)).view("<u4").ravel().astype(np.int64)
     crcs: Array = unmask(masked)  # type: ignore[arg-type, assignment]
 
-    bounds = map(slice, rows.starts[first:], np.where(usual, kind_stops, starts).tolist())
-    kinds = list(map(_decode_kind, map(rows.data.__getitem__, bounds)))
-    types, shapes, expected = (map(itemgetter(field), kinds) for field in range(3))
-    usual &= sizes == list(expected)
-    numbers = (column.tolist() for column in (shards, offsets, sizes, crcs))
-    fields = zip(types, shapes, *numbers, repeat(()), repeat(b""))
+    types, shapes, expected = _decode_kinds(data, starts, (kind_stops - starts) * usual)
+    usual &= sizes == expected
+    columns = [types, shapes, shards, offsets, sizes, crcs]
+    fields = zip(*map(np.ndarray.tolist, columns), repeat(()), repeat(b""))
     entries: list[Entry] = list(map(tuple.__new__, repeat(Entry), fields))
     for row in np.flatnonzero(~usual).tolist():
         entries[row] = decode_entry(rows.value(first + row), num_shards)
     return entries
+
+
+def _decode_kinds(data: Array, starts: Array, lengths: Array) -> Array:
+    """`_decode_kind` for each of these ranges, as three columns. Few of them differ."""
+    width = int(lengths.max(initial=0)) + 1
+    padded = sliding_window_view(np.pad(data, (0, width)), width)[starts]
+    padded *= np.arange(width, dtype=np.uint8) < lengths.astype(np.uint8)[:, None]
+    _, examples, which = np.unique(padded.view(f"V{width}")[:, 0], True, True)
+    kinds = np.empty((len(examples), 3), object)
+    for kind, row in zip(kinds, examples.tolist(), strict=True):
+        kind[0], kind[1], kind[2] = _decode_kind(padded[row, : lengths[row]].tobytes())
+    return kinds.T[:, which]
 
 
 @lru_cache(maxsize=1024)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import countOf
 from typing import Any
 
@@ -93,16 +93,17 @@ def split(contents: Array, lengths: Array) -> Array:
     # The float sum cannot wrap round; the integer sum is then exact.
     if lengths.sum(dtype=float) > 2 * size or int(lengths.sum(dtype=np.uint64)) != size:
         raise CorruptError(f"the strings' lengths do not add up to their size. {AGAIN}")
-    out = np.empty(len(lengths), object)
+    return np.fromiter(chain.from_iterable(_batches(contents, lengths)), object, len(lengths))
+
+
+def _batches(contents: Array, lengths: Array) -> Iterator[Iterator[bytes]]:
     start = 0
-    for first in range(0, len(lengths), _BATCH):
-        batch = lengths[first : first + _BATCH]
+    for first in range(0, len(lengths), 4 * _BATCH):
+        batch = lengths[first : first + 4 * _BATCH]
         stop = start + int(batch.sum(dtype=np.uint64))
         if stop - start <= 16 * MIB:
-            items = map(io.BytesIO(contents[start:stop].data).read, batch.tolist())
+            yield map(io.BytesIO(contents[start:stop].data).read, batch.tolist())
         else:  # BytesIO would make a second copy
             ends = np.cumsum(batch, dtype=np.int64) + start
-            items = map(np.ndarray.tobytes, np.split(contents[:stop], [start, *ends[:-1]])[1:])
-        out[first : first + _BATCH] = list(items)
+            yield map(np.ndarray.tobytes, np.split(contents[:stop], [start, *ends[:-1]])[1:])
         start = stop
-    return out
