@@ -1,7 +1,8 @@
-"""The GCS emulator behind the simulated link.
+"""Two GCS servers behind the simulated link.
 
-The emulator's own speed caps the times, so the peer is cloudbundle held to one connection.
-`model` is a single data file: any gain comes from transfers within that file.
+The peer is cloudbundle held to one connection. `model` is a single data file, so any gain comes
+from transfers within that file. The emulator answers one request at a time, which hides the gain;
+our own stand-in has a thread for each.
 """
 
 import uuid
@@ -11,20 +12,21 @@ import moto_fixtures
 from benchmarks.harness import Worker, behind_link, counted, race
 from benchmarks.report import Row, print_rows
 
-TITLE = "The GCS emulator over a simulated link"
+TITLE = "GCS over a simulated link"
+_SERVERS = {
+    "our stand-in": moto_fixtures.gcs_server,
+    "gcp-storage-emulator": moto_fixtures.gcs_emulator,
+}
 
 
 def measure(settings):
-    rows = []
-    for workload in ("model", "many"):
-        with (
-            moto_fixtures.gcs_emulator() as near,
-            behind_link(near, settings.link) as far,
-            Worker() as worker,
-        ):
-            rows += _measure(workload, worker, near, far)
-    print_rows(TITLE, rows)
-    return rows
+    for name, serve in _SERVERS.items():
+        rows = []
+        for workload in ("model", "many"):
+            with serve() as near, behind_link(near, settings.link) as far, Worker() as worker:
+                rows += _measure(workload, worker, near, far)
+        print_rows(f"{TITLE}: {name}", rows)
+    return []
 
 
 def _measure(workload, worker, near, far):

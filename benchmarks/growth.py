@@ -1,43 +1,56 @@
 """How time and memory grow with the job. Each size gets fresh processes."""
 
 import tempfile
-from functools import partial
+from pathlib import Path
 
-from benchmarks.harness import Worker, race
+from benchmarks.harness import Worker
 from benchmarks.report import megabytes, print_table, seconds
 
 TITLE = "Ten times the work, on local disk"
+_TURNS = 5
+_DATA = "ckpt.data-00000-of-00001"
+_WORK = (
+    ("save `model`", "ours.save", "model", "ckpt"),
+    ("load `model`", "ours.load", "model", "ckpt"),
+    # These two show what the machine itself charges for 5 GB of new memory.
+    ("unchecked reads of `model`", "plain.read", "model", _DATA),
+    ("unchecked writes of `model`", "plain.write", "model", _DATA),
+    ("save `many`", "ours.save", "many", "ckpt"),
+    ("load `many`", "ours.load", "many", "ckpt"),
+    ("save `strings`", "ours.save", "strings", "ckpt"),
+    ("load `strings`", "ours.load", "strings", "ckpt"),
+    ("save `slices`", "ours.save_sliced", "slices", "ckpt"),
+    ("load `slices`", "ours.load", "slices", "ckpt"),
+)
 
 
 def measure(settings):
     lines = []
-    for workload in ("model", "many", "strings", "slices"):
-        small, big = _measure(workload, 1), _measure(workload, 10)
-        for work in small:
-            one, ten = small[work], big[work]
+    with tempfile.TemporaryDirectory() as home:
+        for work, job, workload, name in _WORK:
+            one, ten = _measure(job, workload, Path(home), name)
             times = seconds(one), seconds(ten), f"{ten['seconds'] / one['seconds']:.1f}x"
             added = [megabytes(run["rss_peak"] - run["rss_before"]) for run in (one, ten)]
-            peak = f"{ten['rss_peak'] / one['rss_peak']:.1f}x"
-            lines.append([f"{work} `{workload}`", *times, *added, peak])
+            lines.append([work, *times, *added, f"{ten['rss_peak'] / one['rss_peak']:.1f}x"])
     heading = ["Work", "Time", "At 10x", "Growth", "RSS added", "At 10x", "Growth of peak RSS"]
     print_table(TITLE, heading, lines)
     return []
 
 
-def _measure(workload, scale):
-    found = {}
-    with tempfile.TemporaryDirectory() as folder:
-        place = {"workload": workload, "scale": scale, "path": f"{folder}/ckpt"}
-        job = "ours.save_sliced" if workload == "slices" else "ours.save"
-        with Worker() as worker:
-            first = worker(job, **place)
+def _measure(job, workload, home, name):
+    def run(worker, scale):
+        folder = home / str(scale)
+        folder.mkdir(exist_ok=True)
+        if "save" in job or "write" in job:
+            for file in folder.iterdir():
+                file.unlink()
+        return worker(job, workload, scale, path=str(folder / name))
 
-            def save():
-                worker("ours.delete", **place)
-                return worker(job, **place)
-
-            found["save"] = first | {"seconds": race(ours=save)["ours"]["seconds"]}
-        with Worker() as worker:
-            load = partial(worker, "ours.load", **place)
-            found["load"] = load() | {"seconds": race(ours=load)["ours"]["seconds"]}
-    return found  # the memory is that of the first run, when nothing freed can be reused
+    with Worker() as small, Worker() as big:
+        turns = [(run(small, 1), run(big, 10)) for _ in range(_TURNS)]
+    # Memory is that of the first run, when nothing freed can be reused. Time is the least, since a
+    # virtual machine can take seconds to get gigabytes from its host.
+    return [
+        runs[0] | {"seconds": min(one["seconds"] for one in runs)}
+        for runs in zip(*turns, strict=True)
+    ]

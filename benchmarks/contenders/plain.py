@@ -35,5 +35,7 @@ def read(trial, path):
         data, step = np.empty(os.path.getsize(path), np.uint8), 2 << 20
         offsets = range(0, len(data), step)
         list(pool.map(lambda at: os.preadv(file.fileno(), [data[at : at + step]], at), offsets))
-    expected = np.concatenate([array.ravel() for array in trial.tensors.values()])
-    assert np.array_equal(data.view(np.float32), expected)
+    stream = data.view(np.float32)
+    for array in trial.tensors.values():
+        assert np.array_equal(stream[: array.size], array.ravel())
+        stream = stream[array.size :]
