@@ -1,6 +1,7 @@
 """Fixtures and rules for all tests. Servers start when a test first asks for them."""
 
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -10,6 +11,8 @@ from tests.support import may_skip, oracle, require
 from tests.support.stores import GcsStore, LocalStore, S3Store
 
 moto_fixtures.loopback_environment()
+# A run that a shell put in the background ignores SIGINT, which the tests of Ctrl-C wait for.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _UNHURRIED = {"deadline": None, "suppress_health_check": list(hypothesis.HealthCheck)}
 hypothesis.settings.register_profile(
