@@ -56,13 +56,33 @@ def test_chunk_checksums_keep_a_checked_read_small(cloud_store):
     assert proxy.bytes_down <= 66 * ROW
 
 
-def test_small_neighbours_share_a_request(cloud_store):
+@pytest.mark.parametrize("read", [cb.Tensor.read, np.asarray, lambda tensor: tensor[:]])
+def test_small_neighbours_share_a_request(cloud_store, read):
     tensors = {f"t{n}": sample("int32", (16,), n) for n in range(500)}
     ckpt, proxy = opened(cloud_store, tensors)
     assert_same(ckpt.read(), tensors)
     assert len(proxy.requests) == 1
-    assert_same({name: tensor.read() for name, tensor in ckpt.items()}, tensors)
+    assert_same({name: read(tensor) for name, tensor in ckpt.items()}, tensors)
     assert len(proxy.requests) < 10
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_small_result_keeps_no_large_buffer_alive(cloud_store, together):
+    ckpt, _ = opened(cloud_store, {f"t{n:03}": TABLE[4 * n : 4 * n + 4] for n in range(1000)})
+    found = ckpt.read() if together else {name: ckpt[name].read() for name in ckpt}
+    found["row"] = ckpt["t500"][1]
+    for array in found.values():
+        owner = array if array.base is None else array.base
+        assert owner.flags.owndata
+        assert owner.nbytes == array.nbytes
+
+
+def test_the_budget_does_not_shrink_requests_that_fill_the_results(cloud_store):
+    cb.save(cloud_store.url("ckpt"), {"w": TABLE}, storage_options=cloud_store.options)
+    front = cloud_store.proxied()
+    found = cb.load(front.url("ckpt"), memory_budget="64KiB", storage_options=front.options)
+    assert_same(found["w"], TABLE)
+    assert len(front.proxy.requests) <= 6
 
 
 def test_a_large_tensor_is_fetched_in_concurrent_parts(cloud_store):

@@ -18,7 +18,7 @@ from cloudbundle.crc import mask
 from cloudbundle.dtypes import Array, Shape
 from cloudbundle.errors import naming
 from cloudbundle.format.entry import Entry
-from cloudbundle.region import parse_key
+from cloudbundle.region import parse_key, shape_of
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,11 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Any:
         selection, finish = parse_key(key, self.shape)
-        reads, want = self._reads, (self.name, self._entry, selection, None)
-        result = read(reads.source, [want], reads.verify, reads.budget)[0][finish]
+        if shape_of(selection) == self.shape:
+            result = self.read()[finish]  # which may have been fetched ahead
+        else:
+            reads, want = self._reads, (self.name, self._entry, selection, None)
+            result = read(reads.source, [want], reads.verify, reads.budget)[0][finish]
         backwards = isinstance(result, np.ndarray) and not result.flags.c_contiguous
         return result.copy() if backwards else result
 
