@@ -17,12 +17,15 @@ parser.add_argument("--link", default=harness.HERE / "link.py", help="a relay to
 settings = parser.parse_args()
 if unknown := set(settings.sections) - set(SECTIONS):
     parser.error(f"there is no section {min(unknown)!r}")
+sections = settings.sections or SECTIONS
+if settings.chart and not {"s3", "local"} & set(sections):
+    parser.error("--chart draws the sections s3 and local; run one of them")
 
-if not moto_fixtures.find_minio():
+if {"s3", "memory"} & set(sections) and not moto_fixtures.find_minio():
     os.environ["CLOUDBUNDLE_MINIO"] = peers.program("minio", "minio-server")
 moto_fixtures.loopback_environment()
 print(f"Python {platform.python_version()} on {os.cpu_count()} {platform.machine()} cores")
-modules = [import_module(f"benchmarks.{name}") for name in settings.sections or SECTIONS]
+modules = [import_module(f"benchmarks.{name}") for name in sections]
 measured = {module.TITLE: module.measure(settings) for module in modules}
 if settings.chart:
     report.draw(measured, settings.chart)

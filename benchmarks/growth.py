@@ -8,6 +8,7 @@ from benchmarks.report import megabytes, print_table, seconds
 
 TITLE = "Ten times the work, on local disk"
 _TURNS = 5
+_GOAL = 13
 _DATA = "ckpt.data-00000-of-00001"
 _WORK = (
     ("save `model`", "ours.save", "model", "ckpt"),
@@ -29,7 +30,12 @@ def measure(settings):
     with tempfile.TemporaryDirectory() as home:
         for work, job, workload, name in _WORK:
             one, ten = _measure(job, workload, Path(home), name)
-            times = seconds(one), seconds(ten), f"{ten['seconds'] / one['seconds']:.1f}x"
+            growth = ten["seconds"] / one["seconds"]
+            times = (
+                seconds(one),
+                seconds(ten),
+                f"{growth:.1f}x" + " (missed)" * (growth > _GOAL and "ours" in job),
+            )
             added = [megabytes(run["rss_peak"] - run["rss_before"]) for run in (one, ten)]
             lines.append([work, *times, *added, f"{ten['rss_peak'] / one['rss_peak']:.1f}x"])
     heading = ["Work", "Time", "At 10x", "Growth", "RSS added", "At 10x", "Growth of peak RSS"]

@@ -39,14 +39,16 @@ class Worker(contextlib.AbstractContextManager):
         self._process.communicate()
 
 
-def whole_process(*command):
+def whole_process(*command, prints=""):
     # rclone and s5cmd refuse to start with a CA bundle that their HTTP client cannot take.
     environ = {name: value for name, value in os.environ.items() if name != "AWS_CA_BUNDLE"}
     launch = [sys.executable, "-S", HERE / "launch.py", *command]
     done = subprocess.run(launch, env=environ, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{command[0]} failed:\n{done.stderr}")
-    return json.loads(done.stdout)
+    figures, _, output = done.stdout.partition("\n")
+    assert prints in output, f"{command[0]} did not print {prints!r}"
+    return json.loads(figures)
 
 
 def race(**contenders):

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.harness import Worker, race, whole_process
 from benchmarks.report import Row, megabytes, print_rows
+from benchmarks.workloads import EMBEDDING
 
 TITLE = "Local disk"
 _GOALS = {"model": (2, 2.5), "many": (2, 1), "strings": (1, 0.9)}
@@ -29,8 +30,10 @@ def measure(settings):
         rows.append(Row("list `many`", listing["ours"], peer, listing["tf"], 1.5))
         program = Path(sys.executable).with_name("cloudbundle")
         ls = race(
-            ours=partial(whole_process, program, "ls", f"{home}/model"),
-            tf=partial(whole_process, peers.tensorflow(), "-c", _LIST, f"{home}/model"),
+            ours=partial(whole_process, program, "ls", f"{home}/model", prints=EMBEDDING),
+            tf=partial(
+                whole_process, peers.tensorflow(), "-c", _LIST, f"{home}/model", prints=EMBEDDING
+            ),
         )
         rows.append(Row("`ls`, a whole process", ls["ours"], peer, ls["tf"], 15))
     print_rows(TITLE, rows)

@@ -13,13 +13,16 @@ def tensorflow():
 
 
 def tensorflow_for_s3():
-    """The last pair that speaks S3. It needs Python 3.12 or older."""
-    return _python_with("tensorflow-s3", "tensorflow-cpu==2.16.2", "tensorflow-io==0.37.1")
+    """The last pair that speaks S3. It has no build for Python 3.13."""
+    base = sys.executable if sys.version_info < (3, 13) else program("python3.11", "python=3.11")
+    return _python_with(
+        "tensorflow-s3", "tensorflow-cpu==2.16.2", "tensorflow-io==0.37.1", base=base
+    )
 
 
 def program(name, package=None):
     """From conda-forge."""
-    home = CACHE / (package or name)
+    home = CACHE / name
     if not (home / "bin" / name).exists():
         if not shutil.which("micromamba"):
             sys.exit(f"The benchmarks need micromamba, to install {name} from conda-forge.")
@@ -28,9 +31,10 @@ def program(name, package=None):
     return str(home / "bin" / name)
 
 
-def _python_with(name, *requirements):
-    python = CACHE / name / "bin" / "python"
-    if not any((CACHE / name).glob("lib/*/site-packages/tensorflow")):
-        subprocess.run([sys.executable, "-m", "venv", CACHE / name], check=True)
+def _python_with(name, *requirements, base=sys.executable):
+    python, complete = CACHE / name / "bin" / "python", CACHE / name / "peer.stamp"
+    if not complete.exists():
+        subprocess.run([base, "-m", "venv", CACHE / name], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+        complete.touch()
     return str(python)

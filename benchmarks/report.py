@@ -63,9 +63,13 @@ def draw(sections, path):
     for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
         names, speedups = [row.work.replace("`", "") for row in rows], [r.speedup for r in rows]
         bars = axes.barh(names, speedups, color="#3572a5")
-        axes.bar_label(bars, fmt="{:.3g}x", padding=3)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xlabel="times as fast as TensorFlow", xlim=(0, max(speedups) * 1.2))
+        axes.bar_label(bars, fmt="{:.3g}x", padding=3, bbox={"color": "white", "pad": 0})
+        axes.axvline(1, color="black", linewidth=0.8, zorder=1.5)
+        axes.set(
+            title=title,
+            xlabel="times as fast as TensorFlow (the line)",
+            xlim=(0, max(speedups) * 1.2),
+        )
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "cloudbundle"}):

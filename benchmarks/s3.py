@@ -19,7 +19,7 @@ _PEER = "TensorFlow 2.16.2"
 _FILES = ("model.index", "model.data-00000-of-00001")
 _COLD = (
     "import sys, cloudbundle; "
-    "cloudbundle.load(sys.argv[1], storage_options={'endpoint_url': sys.argv[2]})"
+    "print(len(cloudbundle.load(sys.argv[1], storage_options={'endpoint_url': sys.argv[2]})))"
 )
 _RCLONE = (
     "--multi-thread-streams=32 --multi-thread-cutoff=8M --multi-thread-chunk-size=8M "
@@ -33,7 +33,7 @@ def measure(settings):
         bench = _Bench(stack, settings.link)
         rows = [*bench.loads(), *bench.saves(), *bench.small_reads(), bench.commit(), bench.copy()]
         cold = partial(whole_process, sys.executable, "-c", _COLD, bench.url("model"))
-        cold = race(ours=partial(cold, bench.far.endpoint))["ours"]
+        cold = race(ours=partial(cold, bench.far.endpoint, prints="148"))["ours"]
     print_rows(TITLE, rows)
     print(f"\nFrom a cold start, as a whole process, loading `model` takes {seconds(cold)}.")
     return rows
